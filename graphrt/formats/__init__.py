@@ -1,0 +1,1 @@
+"""Checkpoints and tokenizers, read from the files that the ecosystem writes."""

@@ -1,0 +1,123 @@
+"""The tensors of a safetensors checkpoint, as read-only views on memory maps."""
+
+import json
+import mmap
+import os
+import re
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import safe_open
+
+from graphrt.errors import ModelError
+from graphrt.formats.settings import Settings, reading
+
+_NUMPY_TYPES = {"f32": "<f4", "f16": "<f2", "bf16": "<u2"}
+_LEGACY_NAMES = {"gamma": "weight", "beta": "bias"}
+
+
+class Stored(NamedTuple):
+    """A tensor as it lies in its file, which need not be at an aligned address."""
+
+    array: np.ndarray
+    dtype: str  # "f32", "f16" or "bf16". NumPy has no bf16, so that array is uint16.
+
+
+class MissingTensorError(ModelError, KeyError):
+    """Also a KeyError, which `Mapping.get` relies on."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
+class Tensors(Mapping[str, Stored]):
+    """The tensors in a folder's model.safetensors, or in its shards."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files = [_MappedFile(path) for path in _weight_files(folder)]
+        self._places = {
+            _modern(name): (file, name) for file in self._files for name in file.entries
+        }
+
+    def __getitem__(self, name: str) -> Stored:
+        if name not in self:
+            raise MissingTensorError(
+                f"the weights in {self.folder} have no tensor {name}; "
+                "check that they belong with the config.json beside them"
+            )
+        file, stored_name = self._places[name]
+        return file.view(stored_name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def verify(self) -> None:
+        """Raise if a file changed under its map: reading a truncated map kills the process."""
+        for file in self._files:
+            file.verify()
+
+
+class _MappedFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # safe_open checks the header against the file's size, but can only copy tensors out.
+        with reading(path), path.open("rb") as file, safe_open(path, "numpy"):
+            self._descriptor = os.dup(file.fileno())
+            weakref.finalize(self, os.close, self._descriptor)
+            self._opened_as = self._state()
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            header = file.read(int.from_bytes(file.read(8), "little"))
+            self._data_start = file.tell()
+            stored: dict[str, Any] = json.loads(header)
+        # A tied tensor is stored once, and the metadata maps its other names to that one.
+        metadata = stored.pop("__metadata__", None) or {}
+        tied = {alias: stored[name] for alias, name in metadata.items() if name in stored}
+        self.entries = tied | stored
+
+    def view(self, name: str) -> Stored:
+        entry = self.entries[name]
+        dtype = entry["dtype"].lower()
+        if dtype not in _NUMPY_TYPES:
+            raise ModelError(
+                f"{name} in {self.path} is {dtype}; save the model as f32, f16 or bf16"
+            )
+        start, end = (self._data_start + offset for offset in entry["data_offsets"])
+        array = np.frombuffer(memoryview(self._map)[start:end], _NUMPY_TYPES[dtype])
+        return Stored(array.reshape(entry["shape"]), dtype)
+
+    def verify(self) -> None:
+        if self._state() != self._opened_as:
+            raise ModelError(f"{self.path} was changed while in use; load the model again")
+
+    def _state(self) -> tuple[int, int]:
+        # Not the change time: deleting or renaming a file moves that, and harms no map.
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (whole := folder / "model.safetensors").exists():
+        return [whole]
+    if not (index_path := folder / "model.safetensors.index.json").exists():
+        raise ModelError(
+            f"{whole} is missing; graphrt does not read pytorch_model.bin, "
+            "so convert such a model by loading it in transformers and saving it again"
+        )
+    index = Settings.read(index_path)
+    shards = index.get("weight_map", dict, {}).values()
+    if not shards or not all(isinstance(name, str) and Path(name).name == name for name in shards):
+        raise index.refusal("weight_map", "a map from tensor names to files in the same folder")
+    return [folder / name for name in sorted(set(shards))]
+
+
+def _modern(name: str) -> str:
+    return re.sub(r"(?<=LayerNorm\.)(gamma|beta)$", lambda old: _LEGACY_NAMES[old[0]], name)

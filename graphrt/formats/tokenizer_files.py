@@ -1,0 +1,237 @@
+"""Build the `tokenizers` pipeline that transformers 5 builds from a folder.
+
+For a named class, only the vocabulary and added tokens come from tokenizer.json. The rest
+follows the class and tokenizer_config.json, even where tokenizer.json says otherwise.
+"""
+
+import base64
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+
+from graphrt.errors import ModelError
+from graphrt.formats.settings import Settings, reading
+
+_UNSET_LENGTH = 1e20  # transformers writes about 1e30 for "no limit".
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# In the order that transformers gives ids to those that the vocabulary lacks.
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_BERT_TOKENS = {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+_ROBERTA_TOKENS = {"bos": "<s>", "eos": "</s>", "cls": "<s>", "sep": "</s>"} | {
+    role: f"<{role}>" for role in ("unk", "pad", "mask")
+}
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    backend: Tokenizer  # Neither pads nor truncates.
+    kind: str  # "bert", "roberta", or "other" if nothing is known of how it splits words.
+    has_segments: bool
+    cuts_left: bool
+    special_ids: frozenset[int]
+
+
+def declared_length(folder: Path) -> int | None:
+    """The most tokens that the tokenizer's settings allow, if they say."""
+    settings = Settings.read(folder / "tokenizer_config.json", optional=True)
+    key = "model_max_length" if "model_max_length" in settings.values else "max_len"
+    length = settings.values.get(key)
+    if isinstance(length, int | float) and length >= _UNSET_LENGTH:
+        return None
+    return settings.count(key)
+
+
+def read_pipeline(folder: Path, model_type: str, lower_case: bool) -> Pipeline:
+    with reading(f"the tokenizer files in {folder}"):
+        files = _Files(folder)
+        family = _family(files.settings, model_type)
+        named = files.named_tokens(family.tokens)
+        backend = family.build(files, named)
+        backend.no_padding()
+        backend.no_truncation()
+        specials = [*named.values(), *files.extra_tokens()]
+        _add_tokens(backend, files.added_tokens(specials), specials)
+        backend.encode_special_tokens = files.settings.get("split_special_tokens", bool, False)
+        if family.templates:
+            backend.post_processor = _post_processor(backend, family.templates, named)
+        if lower_case:
+            later = [backend.normalizer] if backend.normalizer else []
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
+        inputs = files.settings.get("model_input_names", list, None)
+        stored_side = files.stored.get("truncation", dict, {}).get("direction", "right").lower()
+        side = files.settings.choice("truncation_side", ("left", "right"), stored_side)
+        return Pipeline(
+            backend=backend,
+            kind=family.kind,
+            has_segments=family.has_segments if inputs is None else "token_type_ids" in inputs,
+            cuts_left=side == "left",
+            special_ids=frozenset(_id(backend, token) for token in specials),
+        )
+
+
+class _Files:
+    """A folder's settings and added tokens, from whichever generation of files it has."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.settings = Settings.read(folder / "tokenizer_config.json", optional=True)
+        self.stored = Settings.read(folder / "tokenizer.json", optional=True)
+        self._listed = self.settings.get("added_tokens_decoder", dict, None)
+        self._specials = self.settings.values
+        if self._listed is None:
+            self._specials = self._specials | self._legacy("special_tokens_map.json")
+
+    def named_tokens(self, defaults: dict[str, str]) -> dict[str, AddedToken]:
+        tokens = {role: self._specials.get(f"{role}_token", defaults.get(role)) for role in _ROLES}
+        return {role: _token(token, special=True) for role, token in tokens.items() if token}
+
+    def extra_tokens(self) -> list[AddedToken]:
+        specials = self._specials
+        extra = specials.get("extra_special_tokens") or specials.get("additional_special_tokens")
+        tokens = extra.values() if isinstance(extra, dict) else extra or ()
+        return [_token(token, special=True) for token in tokens]
+
+    def added_tokens(self, specials: list[AddedToken]) -> list[AddedToken]:
+        if self._listed is not None:
+            by_id = {int(index): _token(token) for index, token in self._listed.items()}
+        else:
+            special = {token.content for token in specials}
+            by_id = {
+                index: _token(text, special=text in special)
+                for text, index in self._legacy("added_tokens.json").items()
+            } | {token["id"]: _token(token) for token in self.stored.get("added_tokens", list, [])}
+        return [by_id[index] for index in sorted(by_id)]
+
+    def required(self, name: str) -> str:
+        if not (self.folder / name).exists():
+            wanted = " or ".join(dict.fromkeys(("tokenizer.json", name)))
+            raise ModelError(f"{self.folder} has no {wanted}; save the model's tokenizer there")
+        return str(self.folder / name)
+
+    def _legacy(self, name: str) -> dict[str, Any]:
+        return Settings.read(self.folder / name, optional=True).values
+
+
+def _token(saved: str | dict[str, Any], **flags: bool) -> AddedToken:
+    if isinstance(saved, str):
+        return AddedToken(saved, **flags)
+    saved_flags = {flag: saved[flag] for flag in _TOKEN_FLAGS if flag in saved}
+    return AddedToken(saved["content"], **saved_flags | flags)
+
+
+def _id(backend: Tokenizer, token: AddedToken) -> int:
+    if (index := backend.token_to_id(token.content)) is None:
+        raise ValueError(f"the special token {token.content!r} has no id")
+    return index
+
+
+def _add_tokens(backend: Tokenizer, added: list[AddedToken], specials: list[AddedToken]) -> None:
+    backend.add_tokens(added)
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_tokens([token for token in specials if token.content not in known])
+
+
+def _post_processor(
+    backend: Tokenizer, templates: tuple[str, str], named: dict[str, AddedToken]
+) -> processors.PostProcessor:
+    single, pair = templates
+    ids = [(role, _id(backend, token)) for role, token in named.items()]
+    return processors.TemplateProcessing(single=single, pair=pair, special_tokens=ids)
+
+
+def _word_piece(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
+    if files.stored.values:
+        vocabulary = files.stored.values["model"]["vocab"]
+    else:
+        vocabulary = models.WordPiece.read_file(files.required("vocab.txt"))
+    if (unknown := named["unk"].content) not in vocabulary:
+        raise ValueError(f"the vocabulary lacks {unknown}")
+    backend = Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+    backend.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=files.settings.get("tokenize_chinese_chars", bool, True),
+        strip_accents=files.settings.get("strip_accents", bool, None),
+        lowercase=files.settings.get("do_lower_case", bool, True),
+    )
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return backend
+
+
+def _byte_pairs(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
+    merges: list[Any]
+    if files.stored.values:
+        model = files.stored.values["model"]
+        vocabulary = model["vocab"]
+        merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+    else:
+        paths = files.required("vocab.json"), files.required("merges.txt")
+        vocabulary, merges = models.BPE.read_file(*paths)
+    backend = Tokenizer(models.BPE(vocabulary, merges))
+    add_prefix_space = files.settings.get("add_prefix_space", bool, False)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+    return backend
+
+
+def _unigram(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
+    files.required("tokenizer.json")
+    pieces = [tuple(piece) for piece in files.stored.values["model"]["vocab"]]
+    backend = Tokenizer(models.Unigram(pieces, unk_id=3))
+    normalizer = files.stored.get("normalizer", dict, {})
+    for step in normalizer.get("normalizers", [normalizer]):
+        if table := step.get("precompiled_charsmap"):
+            backend.normalizer = normalizers.Precompiled(base64.b64decode(table))
+    scheme = "always" if files.settings.get("add_prefix_space", bool, True) else "never"
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    )
+    return backend
+
+
+def _as_stored(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
+    return Tokenizer.from_file(files.required("tokenizer.json"))
+
+
+class _Family(NamedTuple):
+    build: Callable[[_Files, dict[str, AddedToken]], Tokenizer]
+    tokens: dict[str, str]
+    templates: tuple[str, str] | None = None  # For one text and for a pair.
+    kind: str = "other"
+    has_segments: bool = False
+
+
+_BERT = _Family(_word_piece, _BERT_TOKENS, ("cls $A sep", "cls $A sep $B:1 sep:1"), "bert", True)
+_CLASSES = {
+    "BertTokenizer": _BERT,
+    "DistilBertTokenizer": _BERT._replace(has_segments=False),
+    "ElectraTokenizer": _BERT,
+    "RobertaTokenizer": _Family(
+        _byte_pairs, _ROBERTA_TOKENS, ("cls $A sep", "cls $A sep sep $B sep"), "roberta"
+    ),
+    "XLMRobertaTokenizer": _Family(
+        _unigram, _ROBERTA_TOKENS, ("bos $A eos", "bos $A eos eos $B eos")
+    ),
+    "PreTrainedTokenizer": _Family(_as_stored, {}),
+    "TokenizersBackend": _Family(_as_stored, {}),
+}
+_CLASS_OF_MODEL = {
+    "bert": "BertTokenizer",
+    "distilbert": "DistilBertTokenizer",
+    "electra": "ElectraTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+}
+
+
+def _family(settings: Settings, model_type: str) -> _Family:
+    if settings.values.get("auto_map"):
+        raise settings.refusal("auto_map", "a tokenizer that runs no code of its own")
+    if not settings.values.get("tokenizer_class"):
+        settings = Settings.read(settings.path.with_name("config.json"), optional=True)
+    name = settings.get("tokenizer_class", str, _CLASS_OF_MODEL.get(model_type))
+    if name is None:  # A user's own architecture: tokenizer.json is all there is to go by.
+        return _Family(_as_stored, {}, has_segments=True)
+    if (family := _CLASSES.get(name.removesuffix("Fast"))) is None:
+        raise settings.refusal("tokenizer_class", " or ".join(_CLASSES))
+    return family
