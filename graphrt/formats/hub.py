@@ -89,20 +89,18 @@ def _cached(name: str, revision: str) -> Path | None:
 
 
 def _download(name: str, revision: str) -> Path:
-    import huggingface_hub as hub
+    from huggingface_hub import HfApi, constants, get_cached_repo_tree, snapshot_download
 
-    hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+    constants.HF_HUB_DISABLE_TELEMETRY = True
     cache = _cache_folder()
     try:
         # Asked first because snapshot_download would wait for ever on a silent server.
-        info = hub.model_info(name, revision=revision, timeout=_SILENCE_SECONDS)
+        info = HfApi().model_info(name, revision=revision, timeout=_SILENCE_SECONDS)
         files = _needed({file.rfilename for file in info.siblings or ()})
         if not any(file.endswith("config.json") for file in files):
             raise ValueError("it has no config.json, so it is not a transformers model")
-        folder = hub.snapshot_download(
-            name, revision=revision, cache_dir=cache, allow_patterns=files
-        )
-        tree = hub.get_cached_repo_tree(name, revision=revision, cache_dir=cache)
+        folder = snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=files)
+        tree = get_cached_repo_tree(name, revision=revision, cache_dir=cache)
     except Exception as error:
         raise ModelError(_explain(error, name, revision)) from error
     if not _is_complete(Path(folder), {file.path: file.size for file in tree}):
@@ -120,7 +118,8 @@ def _explain(error: Exception, name: str, revision: str) -> str:
             return f"{name} has no revision {revision!r}; give a branch, tag or commit that it has"
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
             return (
-                f"{name} is neither a folder nor a model that the Hugging Face hub offers; "
+                f"{name} is not a folder, and the Hugging Face hub does not offer it "
+                f"at revision {revision!r}; "
                 "check the spelling, or set HF_TOKEN if it is private"
             )
     return (

@@ -20,14 +20,17 @@ def one_line(error: BaseException) -> str:
 
 @contextmanager
 def reading(source: Path | str) -> Iterator[None]:
-    """Blame `source` for whatever a parser raises. The Rust ones raise plain `Exception`."""
+    """Blame `source` for whatever a parser raises."""
     try:
         yield
     except Error:
         raise
     except FileNotFoundError as error:
         raise ModelError(f"{source} is missing; download or save the model again") from error
-    except Exception as error:
+    except BaseException as error:
+        # A Rust panic is no Exception, and its class cannot be imported.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
         raise ModelError(
             f"cannot read {source} ({one_line(error)}); download or save the model again"
         ) from error

@@ -90,8 +90,14 @@ class _Files:
 
     def extra_tokens(self) -> list[AddedToken]:
         specials = self._specials
+        tokens = [
+            token
+            for key, token in specials.items()
+            if key.endswith("_token") and key.removesuffix("_token") not in _ROLES
+            if isinstance(token, str | dict)
+        ]
         extra = specials.get("extra_special_tokens") or specials.get("additional_special_tokens")
-        tokens = extra.values() if isinstance(extra, dict) else extra or ()
+        tokens += extra.values() if isinstance(extra, dict) else extra or ()
         return [_token(token, special=True) for token in tokens]
 
     def added_tokens(self, specials: list[AddedToken]) -> list[AddedToken]:
