@@ -1,0 +1,3 @@
+from graphrt.cli.main import main
+
+main()

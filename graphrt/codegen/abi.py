@@ -1,0 +1,26 @@
+"""The contract between object code and whoever runs it.
+
+A job is one batch of sequences, described by an array of i64: this header, an address for each
+slot of the plan, then each sequence's named lengths in alphabetical order. The code has two entry
+points and imports nothing:
+
+    prepare(job)                   fills in the sizes, and the addresses of the arena's slots
+    work(job, scratch, heard)      runs steps until none is left; any number of threads may call
+
+`scratch` is the thread's own. The job's owner passes OWNER as `heard`, and returns when all steps
+are done. A helper passes the last serial that it knows of and, when no step is left, lingers
+briefly until the bell shows a later one.
+"""
+
+ALIGNMENT = 64
+OWNER = -1
+
+# Counters that start at zero, each on its own cache line.
+CLAIMED, FINISHED = 0, 8
+# Set by the caller. PARTS is how many pieces each step is cut into; YIELD is sched_yield's address.
+SEQUENCES, PARTS, ARENA, YIELD, BELL, SERIAL = range(16, 22)
+# Set by `prepare`.
+ARENA_BYTES, SCRATCH_BYTES = 22, 23
+# How many lookups were out of range; then the first one's site, sequence, index and limit.
+FAULTS = 24
+SLOTS = 32

@@ -1,0 +1,157 @@
+"""What a kernel has to hand: its operands, its sequence, its share of the work, private memory.
+
+`read` is where fusion happens: it gives any tensor's value at any position, by a load if the
+tensor is stored and by emitting its op if not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from graphrt.codegen import abi
+from graphrt.graph.op import DTYPES
+from graphrt.graph.sizes import Dim, Shape, evaluate, product
+from graphrt.graph.tensor import Tensor
+from graphrt.ops.kinds import Elementwise, Indexed, Position, broadcast_position
+from graphrt.passes.groups import Group, is_shared
+from graphrt.simd.kernel import Kernel
+from graphrt.simd.rows import Row
+from graphrt.simd.values import Count, Index, Pointer, Value
+
+
+class Batch:
+    """The sequences of a job."""
+
+    def __init__(self, k: Kernel, job: Pointer, table: Pointer, names: Sequence[str]) -> None:
+        self.k, self.job, self.table, self.names = k, job, table, names
+
+    @contextmanager
+    def each(self) -> Iterator[tuple[Value, dict[str, Value]]]:
+        """Loop over the sequences, giving each one's number and lengths."""
+        with self.k.loop(self.job[abi.SEQUENCES]) as sequence:
+            row = self.table + sequence * len(self.names)
+            yield sequence, {name: row[column] for column, name in enumerate(self.names)}
+
+    def total(self, dim: Dim) -> Value:
+        total = self.k.var(0)
+        with self.each() as (_, lengths):
+            total.value += evaluate(dim, lengths)
+        return total.value
+
+
+class Frame:
+    def __init__(
+        self, batch: Batch, group: Group, arguments: Pointer, scratch: Pointer, part: Value
+    ) -> None:
+        self.k, self.batch, self.group = batch.k, batch, group
+        self._first_site, self._scratch, self._part = arguments[0], scratch, part
+        self.memory = {
+            tensor: self.k.pointer(batch.job[arguments[1 + number] + abi.SLOTS], tensor.dtype)
+            for number, tensor in enumerate([*group.operands, *group.outputs])
+        }
+        self._private = [x for x in group.operands if not is_shared(x)] + group.outputs
+        self.operands = set(group.operands)
+        # Nodes whose values the template has at hand, for the position that it is working on.
+        self.bound: dict[Tensor, Callable[[Position], Value]] = {}
+        self.scratch_bytes: Dim = 0
+        self._sequence: Count = 0
+        self._lengths: dict[str, Value] = {}
+
+    # Where in the batch
+
+    @contextmanager
+    def sequences(self) -> Iterator[None]:
+        """Loop over the sequences. Inside, sizes and positions are those of one of them."""
+        starts = {product(x.shape): self.k.var(0) for x in self._private}
+        with self.batch.each() as (self._sequence, self._lengths):
+            with self.moved(lambda x: starts[product(x.shape)].value):
+                yield
+            for size, start in starts.items():
+                start.value += self.size(size)
+
+    @contextmanager
+    def moved(self, offset: Callable[[Tensor], Count]) -> Iterator[None]:
+        """Advance every tensor that sequences do not share by some elements."""
+        before = self.memory
+        self.memory = before | {x: before[x] + offset(x) for x in self._private}
+        yield
+        self.memory = before
+
+    @contextmanager
+    def share(self, count: Count) -> Iterator[Value]:
+        """Loop over this part's share of `count` pieces of work."""
+        parts = self.batch.job[abi.PARTS]
+        part = (self._part + self._sequence) % parts  # Rotated, so that remainders spread out.
+        with self.k.loop(part * count // parts, (part + 1) * count // parts) as piece:
+            yield piece
+
+    def size(self, dim: Dim) -> Count:
+        return evaluate(dim, self._lengths)
+
+    def unravel(self, flat: Count, shape: Shape) -> Position:
+        """The position that is number `flat` in row-major order."""
+        position: list[Index] = [0] * len(shape)
+        varying = [axis for axis, dim in enumerate(shape) if dim != 1]
+        for axis in reversed(varying[1:]):
+            size = self.k.index(self.size(shape[axis]))
+            position[axis], flat = self.k.index(flat) % size, flat // size
+        if varying:
+            position[varying[0]] = flat
+        return tuple(position)
+
+    def reserve(self, count: Dim, dtype: str = "f32") -> Pointer:
+        """Aligned memory that is this thread's own."""
+        start = self._scratch.address + self.size(self.scratch_bytes)
+        self.scratch_bytes += count * DTYPES[dtype].itemsize + abi.ALIGNMENT
+        return self.k.pointer((start + (abi.ALIGNMENT - 1)) & -abi.ALIGNMENT, dtype)
+
+    # Values
+
+    def read(self, tensor: Tensor, at: Position) -> Value:
+        values: dict[Tensor, Value] = {}
+
+        def value(node: Tensor) -> Value:
+            if node not in values:
+                here = broadcast_position(at, node.shape)
+                if node in self.bound:
+                    values[node] = self.bound[node](here)
+                elif node in self.operands:
+                    values[node] = self.memory[node][self.offset(node, here)]
+                elif isinstance(node.op, Elementwise):
+                    values[node] = node.op.emit(self.k, *map(value, node.inputs))
+                else:
+                    assert isinstance(node.op, Indexed)
+                    values[node] = node.op.emit(self, node, here)
+            return values[node]
+
+        return value(tensor)
+
+    def row(self, tensor: Tensor, outer: Position) -> Row:
+        """One row of a tensor, computed as it is read."""
+        width = tensor.shape[-1] if tensor.ndim else 1
+        return Row(
+            self.k,
+            self.size(width),
+            tensor.dtype,
+            lambda column: self.read(tensor, (*outer, column)),
+            lambda: self.reserve(width, tensor.dtype),
+        )
+
+    def offset(self, tensor: Tensor, at: Position) -> Index:
+        flat: Index = 0
+        for dim, index in zip(tensor.shape, at, strict=True):
+            flat = index if isinstance(flat, int) and not flat else flat * self.size(dim) + index
+        return flat
+
+    def checked(self, node: Tensor, index: Value, limit: Dim) -> Value:
+        k, record = self.k, self.batch.job + abi.FAULTS
+        index = index.to("i64")
+        bad = k.in_use((index < 0) | (index >= self.size(limit)))
+        with k.when(bad.any(), rarely=True):
+            with k.when(record.advance().equals(0)):
+                culprit = k.select(bad, index, -(2**63)).across(k.max)
+                site = self._first_site + [x.serial for x in self.group.nodes].index(node.serial)
+                for word, fact in enumerate([site, self._sequence, culprit, self.size(limit)], 1):
+                    record[word] = fact
+        return k.select(bad, 0, index)

@@ -1,0 +1,72 @@
+"""One function per distinct group. Layers that differ only in their weights share one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from graphrt.codegen.attention import emit_attention, emit_product
+from graphrt.codegen.dense import emit_dense
+from graphrt.codegen.frame import Batch, Frame
+from graphrt.codegen.rows import emit_rows
+from graphrt.graph.sizes import Dim
+from graphrt.graph.tensor import Tensor
+from graphrt.passes.groups import (
+    AttentionGroup,
+    DenseGroup,
+    Group,
+    ProductGroup,
+    RowGroup,
+    is_shared,
+)
+from graphrt.simd.kernel import Kernel
+from graphrt.simd.module import Module
+from graphrt.simd.values import Pointer, Value
+
+_TEMPLATES: dict[type[Group], Any] = {
+    RowGroup: emit_rows,
+    DenseGroup: emit_dense,
+    ProductGroup: emit_product,
+    AttentionGroup: emit_attention,
+}
+
+
+@dataclass
+class Compiled:
+    """Called as `function(job, lengths, arguments, scratch, part)`."""
+
+    function: Any
+    scratch_bytes: Dim
+
+
+def define_kernel(module: Module, name: str, group: Group, lengths: Sequence[str]) -> Compiled:
+    compiled = Compiled(None, 0)
+
+    def body(
+        k: Kernel, job: Pointer, table: Pointer, arguments: Pointer, scratch: Pointer, part: Value
+    ) -> None:
+        frame = Frame(Batch(k, job, table, lengths), group, arguments, scratch, part)
+        _TEMPLATES[type(group)](frame, group)
+        compiled.scratch_bytes = frame.scratch_bytes
+
+    compiled.function = module.define(name, ["i64*", "i64*", "i64*", "u8*", "i64"], body)
+    return compiled
+
+
+def structure(group: Group) -> Hashable:
+    """Equal for groups whose kernels would be the same code."""
+    operands = group.operands
+    numbers = {tensor: number for number, tensor in enumerate([*operands, *group.nodes])}
+
+    def numbered(item: Tensor | list[Tensor] | set[Tensor] | tuple[Tensor, ...] | None) -> Hashable:
+        if item is None or isinstance(item, Tensor):
+            return None if item is None else numbers[item]
+        return (frozenset if isinstance(item, set) else tuple)(numbers[x] for x in item)
+
+    return (
+        type(group),
+        tuple((x.type, is_shared(x)) for x in operands),
+        tuple((node.op.name, repr(node.op), numbered(node.inputs)) for node in group.nodes),
+        tuple(numbered(getattr(group, field.name)) for field in fields(group)),
+    )

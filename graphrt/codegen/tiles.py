@@ -1,0 +1,113 @@
+"""The innermost loops of every product, written once and shared by all kernels of a program.
+
+They see only 32-bit words, each holding one f32 or several integers along the depth. A panel
+holds the right-hand matrix a word of depth at a time: for each, one to a few vectors of columns.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from graphrt.simd.kernel import Kernel
+from graphrt.simd.values import Count, Pointer, Ramp, Value
+
+
+class Matrix(NamedTuple):
+    words: Pointer
+    stride: Count
+
+    def row(self, number: Count) -> Pointer:
+        return self.words + number * self.stride
+
+
+class Panel(NamedTuple):
+    words: Pointer
+    depth: Count
+    vectors: Count
+
+
+class Prefetch(NamedTuple):
+    start: Pointer
+    pace: Count  # Bytes per step of depth.
+
+
+def sum_type(dtype: str) -> str:
+    return "f32" if dtype == "f32" else "i32"
+
+
+def multiply(
+    k: Kernel,
+    dtype: str,
+    a: Matrix,
+    rows: Count,
+    panel: Panel,
+    out: Matrix,
+    prefetch: Prefetch | None = None,
+) -> None:
+    """Write `a @ panel`, for `rows` rows, to `out`."""
+    fixed = panel.vectors if isinstance(panel.vectors, int) else None
+    widths = [fixed] if fixed else range(1, k.target.tile_vectors + 1)
+
+    def body(k: Kernel, *arguments: Pointer | Value) -> None:
+        a, a_stride, rows, words, depth, vectors, out, out_stride, *ahead = arguments
+        tallest = k.target.tile_rows
+        with k.loop(0, rows, tallest) as top:
+            for height in k.cases(k.min(rows - top, tallest), range(1, tallest + 1)):
+                for width in k.cases(fixed or vectors, widths):
+                    _tile(
+                        k,
+                        dtype,
+                        [a + (top + r) * a_stride for r in range(height)],
+                        Panel(words, depth, width),
+                        [out + (top + r) * out_stride for r in range(height)],
+                        Prefetch(*ahead) if ahead else None,
+                    )
+
+    word = f"{sum_type(dtype)}*"
+    parameters = [word, "i64", "i64", word, "i64", "i64", word, "i64"]
+    parameters += ["u8*", "i64"] if prefetch else []
+    name = f"multiply_{dtype}_{fixed or 'any'}{'_ahead' if prefetch else ''}"
+    k.call(k.module.define(name, parameters, body), *a, rows, *panel, *out, *(prefetch or ()))
+
+
+def _tile(
+    k: Kernel,
+    dtype: str,
+    rows: list[Pointer],
+    panel: Panel,
+    out: list[Pointer],
+    prefetch: Prefetch | None,
+) -> None:
+    """One block of sums that stays in registers for the whole depth."""
+    assert isinstance(panel.vectors, int)
+    width = panel.vectors * k.target.lanes
+    columns = [Ramp(k, first) for first in range(0, width, k.target.lanes)]
+    sums = [[k.var(k.zeros(sum_type(dtype))) for _ in columns] for _ in rows]
+    with k.loop(panel.depth) as step:
+        # Loaded once and used by every row, so arithmetic outweighs memory traffic.
+        weights = [(panel.words + step * width)[column] for column in columns]
+        if prefetch:
+            (prefetch.start + step * prefetch.pace).prefetch()
+        for row, totals in zip(rows, sums, strict=True):
+            word = row[step].splat(k.target.lanes)
+            for weight, total in zip(weights, totals, strict=True):
+                total.value = k.dot(dtype, total.value, word, weight)
+    for row, totals in zip(out, sums, strict=True):
+        for column, total in zip(columns, totals, strict=True):
+            row[column] = total.value
+
+
+def transpose(k: Kernel, source: Matrix, rows: Count, columns: Count, out: Matrix) -> None:
+    """Flip up to one vector's worth of rows. Both sides must have room for whole vectors."""
+
+    def body(k: Kernel, *arguments: Pointer | Value) -> None:
+        source, source_stride, rows, columns, out, out_stride = arguments
+        lanes = k.target.lanes
+        # The last row stands in for missing ones: stale memory might hold slow subnormals.
+        starts = [source + k.min(r, rows - 1) * source_stride for r in range(lanes)]
+        with k.loop(0, columns, lanes) as first:
+            for r, vector in enumerate(k.transpose([start[Ramp(k, first)] for start in starts])):
+                out[Ramp(k, (first + r) * out_stride)] = vector
+
+    parameters = ["f32*", "i64", "i64", "i64", "f32*", "i64"]
+    k.call(k.module.define("transpose", parameters, body), *source, rows, columns, *out)

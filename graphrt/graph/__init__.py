@@ -1,0 +1,1 @@
+"""Tensors, symbolic lengths and graphs; their NumPy interpreter, text form and saved form."""

@@ -1,0 +1,111 @@
+"""What every op supplies, and the registry through which graphs find ops by name."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+
+import numpy as np
+
+from graphrt.graph.sizes import Dim, Shape, Size, evaluate, spell
+
+if TYPE_CHECKING:
+    from graphrt.graph.tensor import Tensor
+
+Array = np.ndarray[Any, Any]
+
+# NumPy has no bf16, so those arrays hold the raw bits.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype(np.float32),
+    "i32": np.dtype(np.int32),
+    "bool": np.dtype(np.bool_),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(np.uint16),
+    "i16": np.dtype(np.int16),
+}
+COMPUTED = ("f32", "i32", "bool")  # The other types only hold weights or quantised rows.
+
+
+class Varies(enum.IntEnum):
+    """How often a tensor's numbers change."""
+
+    NEVER = 0
+    BY_RUN = 1
+    BY_SEQUENCE = 2
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: str
+
+    def __str__(self) -> str:
+        return self.dtype + spell(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """An operation with its attributes. Calling it on tensors adds a node to their graph."""
+
+    name: ClassVar[str]
+    version: ClassVar[int | None]  # None marks the compiler's own forms, which are never saved.
+    varies: ClassVar[Varies] = Varies.NEVER  # Apart from what its inputs bring.
+
+    def infer(self, *inputs: Any) -> Type:
+        """The result's type; raises GraphError if the inputs do not suit."""
+        raise NotImplementedError
+
+    def reference(self, *inputs: Any) -> Any:
+        """What the op means, in NumPy."""
+        raise NotImplementedError
+
+    def requires(self, *inputs: Any) -> Iterable[Dim]:
+        """Sizes that must not be negative when the graph runs."""
+        return ()
+
+    def follows(self, axis: int, *inputs: Any) -> tuple[int | None, ...] | None:
+        """If position i on a result axis needs only position i of each input, their axes.
+
+        An input that lacks such an axis, and is needed whole, has None.
+        """
+        return None
+
+    def resized(self, axis: int, size: Dim) -> Self:
+        """This op, for inputs that were cut along an axis that it follows."""
+        return self
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def bound(self, lengths: Mapping[str, int]) -> Self:
+        """This op with numbers in place of named lengths."""
+
+        def bind(item: Any) -> Any:
+            if isinstance(item, tuple):
+                return tuple(map(bind, item))
+            return evaluate(item, lengths) if isinstance(item, Size) else item
+
+        return dataclasses.replace(self, **{k: bind(v) for k, v in self.attributes.items()})
+
+    def __call__(self, *inputs: Any) -> Tensor:
+        from graphrt.graph.tensor import Tensor
+
+        return Tensor(self, inputs)
+
+
+REGISTRY: dict[str, type[Op]] = {}
+OpType = TypeVar("OpType", bound=type[Op])
+
+
+@dataclass_transform(frozen_default=True)
+def op(name: str, version: int | None = 1) -> Callable[[OpType], OpType]:
+    """Register an op; its annotated fields become attributes. A new meaning needs a new version."""
+
+    def register(cls: OpType) -> OpType:
+        cls.name, cls.version = name, version
+        REGISTRY[name] = dataclasses.dataclass(frozen=True)(cls)
+        return cls
+
+    return register

@@ -1,0 +1,5 @@
+"""One short builder per architecture. Importing a builder registers it."""
+
+from graphrt.models import bert, distilbert, roberta
+
+__all__ = ["bert", "distilbert", "roberta"]

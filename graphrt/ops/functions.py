@@ -1,0 +1,132 @@
+"""Activations and the elementary functions."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphrt.graph.op import Array, op
+from graphrt.ops.kinds import Elementwise
+
+if TYPE_CHECKING:
+    from graphrt.simd.kernel import Kernel
+    from graphrt.simd.values import Value
+
+
+@op("gelu")
+class Gelu(Elementwise):
+    """x * P(X < x) for a standard normal X: the erf form, not the tanh one."""
+
+    def reference(self, x: Array) -> Any:
+        return x * np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        # The normal tail's eighth root is smooth enough for one short polynomial, so this needs
+        # no exponential or division. Minimax on [0, 6]; the result is within 3e-7 + 1 ulp.
+        root = (0.917004125, -9.14616871e-2, -3.18988762e-2, -7.47082283e-4)
+        root += (1.59770463e-3, -2.7509597e-5, -3.8046541e-5, 3.41215098e-6)  # type: ignore[assignment]
+        distance = k.min(6, abs(x))
+        tail = k.polynomial(distance, root)
+        for _ in range(3):
+            tail *= tail
+        return k.fma(-distance, tail, k.max(0, x))
+
+
+@op("relu")
+class Relu(Elementwise):
+    takes = ("i32", "f32")
+
+    def reference(self, x: Array) -> Any:
+        return np.maximum(x, 0)
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return k.max(0, x)
+
+
+@op("sigmoid")
+class Sigmoid(Elementwise):
+    def reference(self, x: Array) -> Any:
+        return 1 / (1 + np.exp(-x))
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return 1 / (1 + k.exp(-x))
+
+
+@op("silu")
+class Silu(Elementwise):
+    """x * sigmoid(x)."""
+
+    def reference(self, x: Array) -> Any:
+        return x / (1 + np.exp(-x))
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return x / (1 + k.exp(-x))
+
+
+@op("tanh")
+class Tanh(Elementwise):
+    def reference(self, x: Array) -> Any:
+        return np.tanh(x)
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return k.tanh(x)
+
+
+@op("exp")
+class Exp(Elementwise):
+    def reference(self, x: Array) -> Any:
+        return np.exp(x)
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return k.exp(x)
+
+
+@op("log")
+class Log(Elementwise):
+    def reference(self, x: Array) -> Any:
+        return np.log(x.astype(np.float64))
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return k.log(x)
+
+
+@op("sqrt")
+class Sqrt(Elementwise):
+    def reference(self, x: Array) -> Any:
+        return np.sqrt(x)
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return k.sqrt(x)
+
+
+@op("sin")
+class Sin(Elementwise):
+    """Compiled code gives NaN for angles beyond 1e9."""
+
+    def reference(self, x: Array) -> Any:
+        return np.sin(x)
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return k.sin(x)
+
+
+@op("cos")
+class Cos(Elementwise):
+    """Compiled code gives NaN for angles beyond 1e9."""
+
+    def reference(self, x: Array) -> Any:
+        return np.cos(x)
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return k.sin(x, quarter_turns=1)
+
+
+@op("floor")
+class Floor(Elementwise):
+    def reference(self, x: Array) -> Any:
+        return np.floor(x)
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        return k.floor(x)

@@ -1,0 +1,145 @@
+"""Ops that choose where to read: table lookups and joining."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphrt.errors import GraphError, InputError
+from graphrt.graph.op import Array, Type, op
+from graphrt.graph.sizes import Dim
+from graphrt.graph.tensor import Tensor
+from graphrt.ops.kinds import (
+    Indexed,
+    Position,
+    Scope,
+    aligned_axis,
+    broadcast,
+    broadcast_position,
+    check_axis,
+    replaced,
+)
+from graphrt.ops.numbers import promote
+
+if TYPE_CHECKING:
+    from graphrt.simd.values import Value
+
+
+def out_of_range(who: str, index: int, limit: int) -> InputError:
+    return InputError(f"{who}: id {index} is outside the table, whose ids are 0 to {limit - 1}")
+
+
+def _checked(who: str, ids: Array, limit: int) -> Array:
+    if (bad := ids[(ids < 0) | (ids >= limit)]).size:
+        raise out_of_range(who, bad[0], limit)
+    return ids
+
+
+@op("get_rows")
+class GetRows(Indexed):
+    """`table[ids]`. Negative ids are errors; they do not count from the end."""
+
+    def infer(self, table: Tensor, ids: Tensor) -> Type:
+        if ids.dtype != "i32" or not table.ndim:
+            raise GraphError("it takes a table and i32 ids")
+        return Type(ids.shape + table.shape[1:], table.dtype)
+
+    def requires(self, table: Tensor, ids: Tensor) -> Iterable[Dim]:
+        return [table.shape[0] - 1]
+
+    def follows(self, axis: int, table: Tensor, ids: Tensor) -> tuple[int | None, int | None]:
+        return (None, axis) if axis < ids.ndim else (axis - ids.ndim + 1, None)
+
+    def repeats(self, operand: int) -> bool:
+        return True
+
+    def reference(self, table: Array, ids: Array) -> Any:
+        return table[_checked(self.name, ids, len(table))]
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        table, ids = node.inputs
+        row = scope.checked(node, scope.read(ids, at[: ids.ndim]), table.shape[0])
+        return scope.read(table, (row, *at[ids.ndim :]))
+
+
+@op("gather")
+class Gather(Indexed):
+    """NumPy's `take_along_axis`, without negative indices."""
+
+    axis: int
+
+    def infer(self, x: Tensor, indices: Tensor) -> Type:
+        if indices.dtype != "i32" or indices.ndim != x.ndim or not 0 <= self.axis < x.ndim:
+            raise GraphError("it takes i32 indices with as many axes as the tensor")
+        return Type(broadcast([replaced(x.shape, self.axis, 1), indices.shape]), x.dtype)
+
+    def requires(self, x: Tensor, indices: Tensor) -> Iterable[Dim]:
+        return [x.shape[self.axis] - 1]
+
+    def follows(self, axis: int, x: Tensor, indices: Tensor) -> tuple[int | None, int | None]:
+        source = None if axis == self.axis else aligned_axis(x, axis - x.ndim)
+        return source, aligned_axis(indices, axis - x.ndim)
+
+    def repeats(self, operand: int) -> bool:
+        return True
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        return np.take_along_axis(x, _checked(self.name, indices, x.shape[self.axis]), self.axis)
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        x, indices = node.inputs
+        index = scope.read(indices, broadcast_position(at, indices.shape))
+        index = scope.checked(node, index, x.shape[self.axis])
+        return scope.read(x, replaced(broadcast_position(at, x.shape), self.axis, index))
+
+
+@op("concat")
+class Concat(Indexed):
+    axis: int
+
+    def infer(self, *parts: Tensor) -> Type:
+        if len({(replaced(x.shape, self.axis, 1), x.dtype) for x in parts}) != 1:
+            raise GraphError(f"the parts may differ only in axis {self.axis}")
+        size = sum(x.shape[self.axis] for x in parts)
+        return Type(
+            replaced(parts[0].shape, range(parts[0].ndim).index(self.axis), size), parts[0].dtype
+        )
+
+    def follows(self, axis: int, *parts: Tensor) -> tuple[int, ...] | None:
+        return None if axis == self.axis else (axis,) * len(parts)
+
+    def reference(self, *parts: Array) -> Array:
+        return np.concatenate(parts, self.axis)
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        k, index = scope.k, at[self.axis]
+        result = k.var(k.typed(0, node.dtype).splat(k.lanes_of(at)))
+        start: Dim = 0
+        for part in node.inputs:
+            local = index - scope.size(start)
+            inside = (k.index(local) >= 0) & (k.index(local) < scope.size(part.shape[self.axis]))
+            with k.only(inside):
+                value = scope.read(part, replaced(at, self.axis, local))
+                result.value = k.select(inside, value, result.value)
+            start += part.shape[self.axis]
+        return result.value
+
+
+def get_rows(table: Tensor, ids: Tensor) -> Tensor:
+    """`table[ids]`. An id outside the table, or below zero, is an error when the graph runs."""
+    return GetRows()(table, ids)
+
+
+def gather(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
+    """NumPy's `take_along_axis`. An index outside the axis is an error when the graph runs."""
+    return Gather(check_axis("gather", x, axis))(x, indices)
+
+
+def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """NumPy's `concatenate`. Joining along named lengths adds them."""
+    if not isinstance(parts, list | tuple) or not parts:
+        raise GraphError("concat takes a list of one or more tensors")
+    parts = promote(parts, ("bool", "i32", "f32"))
+    return parts[0] if len(parts) == 1 else Concat(check_axis("concat", parts[0], axis))(*parts)

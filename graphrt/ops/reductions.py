@@ -1,0 +1,113 @@
+"""Sums, means, maxima and minima over any axes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphrt.errors import GraphError
+from graphrt.graph.op import Array, Op, Type, op
+from graphrt.graph.sizes import Dim, product
+from graphrt.graph.tensor import Tensor
+from graphrt.ops.kinds import Indexed, Position, RowOp, Scope, check_axis, check_tensor, replaced
+from graphrt.ops.numbers import promote
+from graphrt.ops.views import reshape
+
+if TYPE_CHECKING:
+    from graphrt.simd.kernel import Kernel
+    from graphrt.simd.rows import Combine, Row
+    from graphrt.simd.values import Value
+
+Axes = int | Iterable[int] | None
+
+
+@dataclass(frozen=True)
+class Reduction(Op):
+    """Reduces one axis to size 1."""
+
+    how: str
+    axis: int
+
+    def infer(self, x: Tensor) -> Type:
+        if self.how not in ("sum", "max", "min") or x.dtype not in ("f32", "i32"):
+            raise GraphError("it takes the sum, max or min of numbers")
+        if not 0 <= self.axis < x.ndim or (self.axis == x.ndim - 1) != isinstance(self, RowOp):
+            raise GraphError(f"it cannot reduce axis {self.axis}")
+        return Type(replaced(x.shape, self.axis, 1), x.dtype)
+
+    def requires(self, x: Tensor) -> Iterable[Dim]:
+        return [] if self.how == "sum" else [x.shape[self.axis] - 1]
+
+    def follows(self, axis: int, x: Tensor) -> tuple[int] | None:
+        return None if axis == self.axis else (axis,)
+
+    def reference(self, x: Array) -> Any:
+        return getattr(np, self.how)(x, axis=self.axis, keepdims=True)
+
+    def monoid(self, k: Kernel, dtype: str) -> tuple[Combine, Value]:
+        low, high = (-math.inf, math.inf) if dtype == "f32" else (-(2**31), 2**31 - 1)
+        choices: dict[str, tuple[Combine, float]]
+        choices = {"sum": (operator.add, 0), "max": (k.maximum, low), "min": (k.minimum, high)}
+        combine, identity = choices[self.how]
+        return combine, k.typed(identity, dtype)
+
+
+@op("reduce_row")
+class ReduceRow(Reduction, RowOp):
+    """The lanes run along the reduced axis."""
+
+    rereads = False
+
+    def emit(self, k: Kernel, x: Row) -> Value:
+        return x.fold(*self.monoid(k, x.dtype))
+
+
+@op("reduce")
+class Reduce(Reduction, Indexed):
+    """The lanes run along another axis, and each keeps its own total."""
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        k, (x,) = scope.k, node.inputs
+        combine, identity = self.monoid(k, x.dtype)
+        total = k.var(identity.splat(k.lanes_of(at)))
+        with k.loop(scope.size(x.shape[self.axis])) as i:
+            total.value = combine(total.value, scope.read(x, replaced(at, self.axis, i)))
+        return total.value
+
+
+def _axes(who: str, x: Tensor, axis: Axes) -> list[int]:
+    given = range(check_tensor(who, x).ndim) if axis is None else np.atleast_1d(axis).tolist()  # type: ignore[call-overload]
+    axes = sorted((check_axis(who, x, each) for each in given), reverse=True)
+    if len(set(axes)) != len(axes):
+        raise GraphError(f"{who}({x.type}): {axis} repeats an axis")
+    return axes
+
+
+def _reduce(how: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    axes = _axes(how, x, axis)
+    (x,) = promote([x], ("i32", "f32"))
+    for each in axes:
+        x = (ReduceRow if each == x.ndim - 1 else Reduce)(how, each)(x)
+    return x if keepdims else reshape(x, [d for a, d in enumerate(x.shape) if a not in axes])
+
+
+def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("sum", x, axis, keepdims)
+
+
+def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("max", x, axis, keepdims)
+
+
+def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("min", x, axis, keepdims)
+
+
+def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    count = product(x.shape[each] for each in _axes("mean", x, axis))
+    return sum(*promote([x], ["f32"]), axis=axis, keepdims=keepdims) / count  # type: ignore[misc]

@@ -1,0 +1,244 @@
+"""Views: the same numbers at other positions. Kernels fold them into their addresses."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from graphrt.errors import GraphError
+from graphrt.graph.op import Array, Type, op
+from graphrt.graph.sizes import Dim, Shape, Size, as_dim, as_shape, factor, product, spell
+from graphrt.graph.tensor import Tensor
+from graphrt.ops.kinds import (
+    Indexed,
+    Position,
+    Scope,
+    aligned_axis,
+    broadcast,
+    broadcast_position,
+    check_axis,
+    check_tensor,
+    replaced,
+)
+
+if TYPE_CHECKING:
+    from graphrt.simd.values import Index, Value
+
+
+@op("permute")
+class Permute(Indexed):
+    """NumPy's transpose: result axis i is input axis `axes[i]`."""
+
+    axes: tuple[int, ...]
+    free = True
+
+    def infer(self, x: Tensor) -> Type:
+        if sorted(self.axes) != list(range(x.ndim)):
+            raise GraphError(f"{spell(self.axes)} must name each of the {x.ndim} axes once")
+        return Type(tuple(x.shape[axis] for axis in self.axes), x.dtype)
+
+    def follows(self, axis: int, x: Tensor) -> tuple[int]:
+        return (self.axes[axis],)
+
+    def reference(self, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        source = tuple(at[self.axes.index(axis)] for axis in range(len(at)))
+        return scope.read(node.inputs[0], source)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shaped(Indexed):
+    shape: Shape
+    free = True
+
+    def resized(self, axis: int, size: Dim) -> Self:
+        return dataclasses.replace(self, shape=replaced(self.shape, axis, size))
+
+    def requires(self, x: Tensor) -> Iterable[Dim]:
+        return self.shape
+
+    def typed(self, x: Tensor) -> Type:
+        if any(isinstance(dim, int) and dim < 1 for dim in self.shape):
+            raise GraphError(f"the result, {spell(self.shape)}, would be empty")
+        return Type(self.shape, x.dtype)
+
+
+@op("reshape")
+class Reshape(Shaped):
+    def infer(self, x: Tensor) -> Type:
+        if product(self.shape) != product(x.shape):
+            raise GraphError(f"{spell(self.shape)} does not hold the same number of elements")
+        return self.typed(x)
+
+    def follows(self, axis: int, x: Tensor) -> tuple[int] | None:
+        before, size = product(self.shape[:axis]), self.shape[axis]
+        same = (a for a in range(x.ndim) if (product(x.shape[:a]), x.shape[a]) == (before, size))
+        return next(((a,) for a in same), None)
+
+    def reference(self, x: Array) -> Array:
+        return x.reshape(self.shape)  # type: ignore[arg-type]
+
+    def splits(self, x: Tensor) -> list[list[int]] | None:
+        """The result axes that each input axis becomes; None if any are merged.
+
+        Positions in merged axes would need a division, so then the input is stored instead.
+        """
+        axes = [axis for axis, dim in enumerate(self.shape) if dim != 1]
+        groups: list[list[int]] = []
+        for dim in x.shape:
+            groups.append([])
+            while product(self.shape[axis] for axis in groups[-1]) != dim:
+                if not axes:
+                    return None
+                groups[-1].append(axes.pop(0))
+        return groups
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        source = []
+        for group in self.splits(node.inputs[0]) or ():
+            index: Index = 0
+            for axis in group:
+                index = index * scope.size(self.shape[axis]) + at[axis]
+            source.append(index)
+        return scope.read(node.inputs[0], tuple(source))
+
+
+@op("broadcast_to")
+class BroadcastTo(Shaped):
+    def infer(self, x: Tensor) -> Type:
+        if broadcast([x.shape, self.shape]) != self.shape:
+            raise GraphError(f"it cannot be broadcast to {spell(self.shape)}")
+        return self.typed(x)
+
+    def follows(self, axis: int, x: Tensor) -> tuple[int | None]:
+        return (aligned_axis(x, axis - len(self.shape)),)
+
+    def repeats(self, operand: int) -> bool:
+        return True
+
+    def reference(self, x: Array) -> Array:
+        return np.broadcast_to(x, self.shape)  # type: ignore[call-overload,no-any-return]
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        return scope.read(node.inputs[0], broadcast_position(at, node.inputs[0].shape))
+
+
+@op("view")
+class View(Shaped):
+    """A slice of every axis: `shape[i]` elements from `starts[i]`, `steps[i]` apart."""
+
+    starts: Shape
+    steps: tuple[int, ...]
+
+    def infer(self, x: Tensor) -> Type:
+        if not len(self.shape) == len(self.starts) == len(self.steps) == x.ndim or 0 in self.steps:
+            raise GraphError("it needs a size, a start and a step for each axis")
+        if any(isinstance(room, int) and room < 0 for room in self.requires(x)):
+            raise GraphError("the index is out of range")
+        return self.typed(x)
+
+    def requires(self, x: Tensor) -> Iterable[Dim]:
+        for dim, size, start, step in zip(
+            x.shape, self.shape, self.starts, self.steps, strict=True
+        ):
+            low, high = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
+            yield from (size, low, dim - 1 - high)
+
+    def follows(self, axis: int, x: Tensor) -> tuple[int] | None:
+        whole = (self.shape[axis], self.starts[axis], self.steps[axis]) == (x.shape[axis], 0, 1)
+        return (axis,) if whole else None
+
+    def reference(self, x: Array) -> Array:
+        spans: Iterable[tuple[Any, ...]] = zip(self.starts, self.steps, self.shape, strict=True)
+        for axis, (start, step, size) in enumerate(spans):
+            before = (slice(None),) * axis
+            x = x[(*before, slice(start, None, step))][(*before, slice(size))]
+        return x
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        spans = zip(at, self.steps, self.starts, strict=True)
+        return scope.read(node.inputs[0], tuple(i * step + scope.size(s) for i, step, s in spans))
+
+    @staticmethod
+    def of(x: Tensor, index: Any) -> Tensor:
+        """`x[index]`, for NumPy's basic indexing; a tensor as the index means `get_rows`."""
+        if isinstance(index, Tensor):
+            from graphrt.ops.lookups import get_rows
+
+            return get_rows(x, index)
+        items = list(index) if isinstance(index, tuple) else [index]
+        if not any(item is ... for item in items):
+            items.append(...)
+        spare = check_tensor("view", x).ndim - sum(i is not None and i is not ... for i in items)
+        if spare < 0 or sum(item is ... for item in items) > 1:
+            raise GraphError(f"view({x.type}): {index!r} has too many indices")
+        items = [
+            each for item in items for each in ([slice(None)] * spare if item is ... else [item])
+        ]
+        used = [item for item in items if item is not None]
+        spans = [_span(x, dim, item) for dim, item in zip(x.shape, used, strict=True)]
+        if spans != [(dim, 0, 1) for dim in x.shape]:
+            x = View(*zip(*spans, strict=True))(x)
+        sizes = iter(x.shape)
+        sized = [(item, 1 if item is None else next(sizes)) for item in items]
+        return reshape(x, [size for item, size in sized if item is None or isinstance(item, slice)])
+
+
+def _span(x: Tensor, dim: Dim, item: Any) -> tuple[Dim, Dim, int]:
+    """The size, start and step that one index takes from an axis."""
+
+    def place(bound: Any, default: Dim) -> Dim:
+        given = default if bound is None else as_dim(bound)
+        return dim + given if bound is not None and isinstance(given, int) and given < 0 else given
+
+    if not isinstance(item, slice):
+        return 1, place(item, 0), 1
+    step = 1 if item.step is None else as_dim(item.step)
+    if isinstance(step, Size) or not step:
+        raise GraphError(f"view({x.type}): a step must be a number other than zero")
+    bounds = [None if bound is None else as_dim(bound) for bound in (item.start, item.stop)]
+    if isinstance(dim, int) and not any(isinstance(bound, Size) for bound in bounds):
+        picked = range(dim)[slice(*bounds, step)]
+        return len(picked), picked.start, step
+    start = place(item.start, 0 if step > 0 else dim - 1)
+    reach = place(item.stop, dim if step > 0 else -1) - start
+    if isinstance(reach, int):
+        return len(range(0, reach, step)), start, step
+    if abs(step) != 1:
+        raise GraphError(f"view({x.type}): a run of {reach} cannot be taken in steps of {step}")
+    return reach * step, start, step
+
+
+def view(x: Tensor, index: Any) -> Tensor:
+    """`x[index]`. Where NumPy would shorten a slice to fit a named length, running refuses."""
+    return View.of(x, index)
+
+
+def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """NumPy's `transpose`."""
+    return Permute(tuple(check_axis("permute", x, axis) for axis in axes))(x)
+
+
+def reshape(x: Tensor, shape: Iterable[int | str | Size]) -> Tensor:
+    """The same elements in another shape, which may hold named lengths and one -1."""
+    dims = as_shape(shape)
+    if dims.count(-1) == 1:
+        rest, known = list(check_tensor("reshape", x).shape), []
+        for dim in dims:
+            if dim in rest:
+                rest.remove(dim)
+            elif dim != -1:
+                known.append(dim)
+        (count, extent), divisor = factor(product(rest)), product(known)
+        if isinstance(divisor, int) and divisor > 0 and count % divisor == 0:
+            dims = replaced(dims, dims.index(-1), count // divisor * extent)
+    return x if dims == check_tensor("reshape", x).shape else Reshape(dims)(x)
+
+
+def broadcast_to(x: Tensor, shape: Iterable[int | str | Size]) -> Tensor:
+    return BroadcastTo(as_shape(shape))(x)

@@ -1,0 +1,97 @@
+"""Find the nodes that a product's kernel takes with it: epilogues, and whole attentions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container
+
+from graphrt.graph.graph import Graph
+from graphrt.graph.op import Varies
+from graphrt.graph.tensor import Tensor
+from graphrt.ops.arithmetic import Where
+from graphrt.ops.kinds import Elementwise
+from graphrt.ops.products import MulMat, PackedMulMat, Product
+from graphrt.ops.rows import SoftMax
+from graphrt.ops.views import Permute
+from graphrt.passes.groups import AttentionGroup, DenseGroup, Group, ProductGroup, is_shared
+from graphrt.passes.rewrite import Users, sole_user
+from graphrt.passes.simplify import number
+
+_LONGEST_EPILOGUE = 32
+
+
+def claim_products(graph: Graph) -> dict[Tensor, Group]:
+    """The group of each node that belongs to the core of a product's kernel."""
+    users = graph.users()
+    claims: dict[Tensor, Group] = {}
+    for node in graph.nodes():
+        if isinstance(node.op, Product) and node.varies and node not in claims:
+            match = _dense if _spans_sequences(node) else _within_sequence
+            group, core = match(node, users, claims)
+            claims |= dict.fromkeys(core, group)
+    return claims
+
+
+def _spans_sequences(product: Tensor) -> bool:
+    w, x = product.inputs
+    shared = w.ndim == 2 and is_shared(w) and x.varies is Varies.BY_SEQUENCE
+    return shared or isinstance(product.op, PackedMulMat)
+
+
+def _dense(product: Tensor, users: Users, taken: Container[Tensor]) -> tuple[Group, list[Tensor]]:
+    def ignores_sequences(x: Tensor) -> bool:
+        """Whether a row's number in the batch is enough to find its part of `x`."""
+        if is_shared(x):
+            return set(x.shape[:-1]) <= {1}
+        return x.varies is Varies.BY_SEQUENCE and x.shape[:-1] == product.shape[:-1]
+
+    core = _epilogue(product, users, taken, ignores_sequences)
+    return DenseGroup(core[-1], product), core
+
+
+def _within_sequence(
+    product: Tensor, users: Users, taken: Container[Tensor]
+) -> tuple[Group, list[Tensor]]:
+    core = _epilogue(product, users, taken)
+    logits, weights = core[-1], sole_user(core[-1], users)
+    context = None if weights is None else sole_user(weights, users)
+    attends = (
+        weights is not None
+        and context is not None
+        and isinstance(weights.op, SoftMax)
+        and isinstance(context.op, MulMat)
+        and context.inputs[1] is weights
+        and context.shape[:-1] == weights.shape[:-1]
+    )
+    if attends:
+        assert weights is not None and context is not None
+        core += [weights, *_epilogue(context, users, taken)]
+    result, after = core[-1], sole_user(core[-1], users)
+    if after is not None and isinstance(after.op, Permute) and after.op.axes[-1] == after.ndim - 1:
+        core.append(after)  # Whole rows move, so the kernel can write them where they go.
+    if context is None or not attends:
+        return ProductGroup(core[-1], product, result), core
+    masked = isinstance(logits.op, Where) and number(logits.inputs[2]) == -math.inf
+    visible = logits.inputs[0] if masked and logits.inputs[0] not in set(core) else None
+    return AttentionGroup(core[-1], context, result, product, logits, visible), core
+
+
+def _epilogue(
+    product: Tensor,
+    users: Users,
+    taken: Container[Tensor],
+    can_read: Callable[[Tensor], bool] = lambda x: True,
+) -> list[Tensor]:
+    """The product and the longest run of elementwise nodes after it with a single way out."""
+    run, closed = [product], 1
+    waiting = set(users[product])
+    while None not in waiting and len(run) < _LONGEST_EPILOGUE:
+        node = min((user for user in waiting if user is not None), key=lambda user: user.serial)
+        fits = isinstance(node.op, Elementwise) and node.shape == product.shape
+        if not fits or node in taken or not all(map(can_read, set(node.inputs) - set(run))):
+            break
+        run.append(node)
+        waiting.remove(node)
+        closed = closed if waiting else len(run)
+        waiting |= set(users[node])
+    return run[:closed]

@@ -1,0 +1,1 @@
+"""Loaded programs, and the threads and memory that they run with."""

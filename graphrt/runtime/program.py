@@ -1,0 +1,83 @@
+"""A compiled graph, as users call it: arrays in, arrays out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from graphrt.errors import InputError
+from graphrt.graph.op import Array
+from graphrt.graph.sizes import evaluate
+from graphrt.runtime.chunks import chunks
+from graphrt.runtime.executable import Executable
+from graphrt.runtime.pool import POOL, Crew
+from graphrt.runtime.system import available_cpus
+
+MOST_THREADS = 1024
+
+
+def resolve_threads(threads: int | None) -> int:
+    if threads is None:
+        return available_cpus()
+    if not isinstance(threads, int | np.integer) or not 1 <= threads <= MOST_THREADS:
+        raise InputError(
+            f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}"
+        )
+    return int(threads)
+
+
+class Program:
+    def __init__(self, executable: Executable, threads: int) -> None:
+        self.executable, self.threads = executable, threads
+        # One entry per sequence of the batch. Clear it to start again; assign it to another
+        # entry point's program to let that one carry on.
+        self.state: list[dict[str, Array]] = []
+
+    def run(self, /, **inputs: Any) -> dict[str, Array]:
+        """The outputs for one sequence."""
+        return self.run_batch([inputs])[0]
+
+    def run_batch(self, batch: Iterable[Mapping[str, Any]]) -> list[dict[str, Array]]:
+        """The outputs for each sequence. Lengths may differ, and no result depends on the others."""
+        signature, items = self.executable.signature, list(batch)
+        if self.state and len(self.state) != len(items):
+            raise InputError(
+                f"the program holds state for {len(self.state)} sequences but was given "
+                f"{len(items)}; call program.state.clear() to start again"
+            )
+        states = self.state or [{} for _ in items]
+        bound = []
+        for index, (item, state) in enumerate(zip(items, states, strict=True)):
+            if not isinstance(item, Mapping):
+                raise InputError(
+                    f"item {index} must be a dict of inputs, not {type(item).__name__}"
+                )
+            try:
+                bound.append(signature.bind({**state, **item}))
+            except InputError as error:
+                raise InputError(f"item {index}: {error}" if len(items) > 1 else error) from None
+
+        def run(chunk: range, crew: Crew) -> list[dict[str, Array]]:
+            arrays, lengths = zip(*(bound[index] for index in chunk), strict=True)
+            inputs = {n: np.concatenate([a[n].ravel() for a in arrays]) for n in signature.inputs}
+            results: list[dict[str, Array]] = [{} for _ in chunk]
+            for name, flat in self.executable.run(lengths, inputs, crew, chunk.start).items():
+                for result, each in zip(results, lengths, strict=True):
+                    shape = [evaluate(dim, each) for dim in signature.outputs[name].shape]
+                    result[name], flat = (
+                        flat[: math.prod(shape)].reshape(shape),
+                        flat[math.prod(shape) :],
+                    )
+            return results
+
+        runs = chunks([max([1, *lengths.values()]) for _, lengths in bound])
+        results = [result for part in POOL.map(run, runs, self.threads) for result in part]
+        if signature.states:
+            self.state[:] = [
+                state | {name: result.pop(name) for name in signature.states if name in result}
+                for state, result in zip(states, results, strict=True)
+            ]
+        return results

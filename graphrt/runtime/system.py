@@ -1,0 +1,55 @@
+"""The few things that differ between operating systems."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+
+def available_cpus() -> int:
+    """The cores that this process may use, by its affinity and by its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([cores or 1, *map(math.ceil, cpu_quotas())]))
+
+
+def cpu_quotas(
+    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
+) -> Iterator[float]:
+    """The quota, in cores, of each control group above this process that has one."""
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container sees its own group at the top, whatever its path on the host.
+        for folder in (path := Path(group.lstrip("/")), *path.parents):
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            match " ".join(_read(mount / controllers / folder / file) for file in files).split():
+                case [quota, period] if quota.isdigit():
+                    yield int(quota) / int(period)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+@functools.cache
+def yield_address() -> int:
+    """The C function that offers this thread's core to another."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def around_fork(**hooks: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)

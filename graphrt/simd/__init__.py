@@ -1,0 +1,1 @@
+"""A small vector language over llvmlite. It knows instruction sets, and no graphs."""

@@ -1,0 +1,135 @@
+"""The kernel builder that ops and templates are handed: control flow plus vector arithmetic.
+
+Functions are built from plain instructions, so object code needs no maths library.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from graphrt.simd.builder import Builder
+from graphrt.simd.values import BITS, Number, Value
+
+# Adding this leaves no bits for a fraction, so the sum's low bits hold the rounded integer.
+_ROUNDER = {"f32": 1.5 * 2**23, "f64": 1.5 * 2**52}
+# Minimax fit of 2**x on [-0.5, 0.5]; relative error 9.2e-8.
+_EXP2 = (1.0, 0.693146978, 0.24022242, 0.0555073377, 0.00967152039, 0.00132647461)
+_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))
+_TANH = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
+_LARGEST_ANGLE = 1e9  # Past this, an f64 remainder by pi has fewer bits than an f32.
+
+
+class Kernel(Builder):
+    def fma(self, a: Number, b: Number, c: Number) -> Value:
+        """`a * b + c`, rounded once where the hardware can."""
+        return self.overloaded("llvm.fmuladd", a, b, c)
+
+    def sqrt(self, x: Value) -> Value:
+        return self.overloaded("llvm.sqrt", x)
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        """The larger, or NaN if either is."""
+        return self.select(a.differs(a), a, self.max(a, b))
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        """The smaller, or NaN if either is."""
+        return self.select(a.differs(a), a, self.min(a, b))
+
+    def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
+        """Horner's rule; the constant term comes first."""
+        total = self.typed(coefficients[-1], x.dtype)
+        for coefficient in reversed(coefficients[:-1]):
+            total = self.fma(total, x, coefficient)
+        return total
+
+    def rounded(self, x: Value, factor: Number) -> Value:
+        """An i32 whose low 22 bits are `x * factor`, rounded to nearest."""
+        return self.fma(x, factor, _ROUNDER["f32"]).bits("i32")
+
+    def floor(self, x: Value) -> Value:
+        shift = _ROUNDER[x.dtype] / 1.5  # From here up, every float is whole.
+        signed = self.select(x < 0, self.typed(-shift, x.dtype), shift)
+        nearest = self.select(abs(x) < shift, x + signed - signed, x)
+        return self.select(nearest > x, nearest - 1, nearest)
+
+    def exp(self, x: Value) -> Value:
+        """Within 3 ulp."""
+        x = self.min(89, self.max(-104, x))
+        shifted = self.fma(x, 1 / math.log(2), _ROUNDER["f32"])
+        whole = shifted - _ROUNDER["f32"]
+        # ln 2 in two parts: the first has few bits, so its product is exact.
+        rest = self.fma(whole, 0.693359375 - math.log(2), self.fma(whole, -0.693359375, x))
+        power = self.polynomial(rest, [c / math.log(2) ** n for n, c in enumerate(_EXP2)])
+        # Two factors reach both infinity and the subnormals, which one exponent field cannot.
+        exponent = (shifted.bits("i32") << 10) >> 10
+        for part in (exponent >> 1, exponent - (exponent >> 1)):
+            power *= ((part + 127) << 23).bits("f32")
+        return power
+
+    def decay(self, x: Value) -> Value:
+        """`exp` for x <= 0, in fewer steps: within 1.2e-7 of it, and 0 below -88."""
+        x = self.max(-127, x * (1 / math.log(2)))
+        shifted = x + (_ROUNDER["f32"] + 127)
+        fraction = x - (shifted - (_ROUNDER["f32"] + 127))
+        return self.polynomial(fraction, _EXP2) * (shifted.bits("i32") << 23).bits("f32")
+
+    def tanh(self, x: Value) -> Value:
+        falling = self.decay(abs(x) * -2)
+        far = (1 - falling) / (1 + falling)  # Cancels near zero, where the series is exact.
+        near = x * self.polynomial(x * x, _TANH)
+        return self.select(abs(x) < 0.25, near, self.select(x < 0, -far, far))
+
+    def log(self, x: Value) -> Value:
+        """In f64, so that the logarithm of a power of two rounds as NumPy's does."""
+        bits = x.to("f64").bits("i64")
+        exponent = (bits - self.typed(math.sqrt(0.5), "f64").bits("i64")) >> 52
+        mantissa = (bits - (exponent << 52)).bits("f64")  # Between sqrt(1/2) and sqrt(2).
+        ratio = (mantissa - 1) / (mantissa + 1)
+        series = ratio * self.polynomial(ratio * ratio, [2 / n for n in range(1, 16, 2)])
+        result = self.fma(exponent.to("i32").to("f64"), math.log(2), series).to("f32")
+        special = self.select(x.equals(0), -math.inf, self.select(x < 0, math.nan, x))
+        return self.select((x > 0) & (x < math.inf), result, special)
+
+    def sin(self, x: Value, quarter_turns: int = 0) -> Value:
+        """The sine of `x + quarter_turns * pi / 2`; NaN past 1e9, where it would be a guess."""
+        turns = self.fma(x.to("f64"), 1 / math.pi, quarter_turns / 2)
+        shifted = turns + _ROUNDER["f64"]
+        angle = (turns - (shifted - _ROUNDER["f64"])) * math.pi
+        sine = (angle * self.polynomial(angle * angle, _SINE)).to("f32")
+        signed = (sine.bits("i32") ^ (shifted.bits("i64").to("i32") << 31)).bits("f32")
+        return self.select(abs(x) <= _LARGEST_ANGLE, signed, math.nan)
+
+    def widen(self, x: Value) -> Value:
+        """f16 or bf16 as f32."""
+        bits = x.bits("i16").to("i32")
+        if x.dtype == "bf16":
+            return (bits << 16).bits("f32")
+        magnitude = (bits & 0x7FFF) << 13
+        finite = (magnitude.bits("f32") * 2.0**112).bits("i32")  # Rebiases, subnormals too.
+        unsigned = self.select(magnitude < 0x0F800000, finite, magnitude | 0x7F800000)
+        return (unsigned | ((bits >> 15) << 31)).bits("f32")
+
+    def dot(self, dtype: str, total: Value, a: Value, b: Value) -> Value:
+        """Add to each 32-bit lane of `total` the products of the `dtype` numbers in that lane."""
+        if dtype == "f32":
+            return self.fma(a, b, total)
+        a, b = (value.splat(total.lanes).bits(dtype) for value in (a, b))
+        if dot := self.target.dots.get(dtype):
+            if dot.accumulates:
+                return self.intrinsic(dot.intrinsic, "i32", total.lanes, total, a, b)
+            return total + self.intrinsic(dot.intrinsic, "i32", total.lanes, a, b)
+        products, group = a.to("i32") * b.to("i32"), 32 // BITS[dtype]
+        for member in range(group):
+            total += products.shuffle(range(member, products.lanes, group))
+        return total
+
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """Flip a square of vectors: interleaving the halves log2(lanes) times does it."""
+        lanes, half, rows = len(rows), len(rows) // 2, list(rows)
+        low = [n // 2 + lanes * (n % 2) for n in range(lanes)]
+        high = [n + half for n in low]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [a.shuffle(order, b) for a, b in pairs for order in (low, high)]
+        return rows

@@ -1,0 +1,80 @@
+"""A set of functions, and their way through LLVM to position-independent object code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from graphrt.simd.kernel import Kernel
+from graphrt.simd.machine import target_machine
+from graphrt.simd.targets import Target
+from graphrt.simd.values import POINTER, Pointer, Value, llvm_type
+
+_ATTRIBUTES = (
+    "noinline",  # Layers share kernels; inlining would undo that.
+    "nounwind",
+    '"no-builtins"',  # Or a copying loop becomes a call to memcpy, which is an import.
+    '"prefer-vector-width"="512"',
+    '"min-legal-vector-width"="512"',
+)
+
+
+class Module:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._ir = ir.Module()
+
+    def declare(self, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+        known = self._ir.globals.get(name)
+        return known or ir.Function(self._ir, ir.FunctionType(result, arguments), name)
+
+    def define(
+        self, name: str, parameters: Sequence[str], body: Callable[..., None], public: bool = False
+    ) -> Any:
+        """The function `name`, written by `body(k, *arguments)` on first use.
+
+        A parameter is "i64", or a pointer such as "f32*".
+        """
+        if name in self._ir.globals:
+            return self._ir.globals[name]
+        kinds = [POINTER if kind.endswith("*") else llvm_type(kind) for kind in parameters]
+        function = self.declare(name, ir.VoidType(), kinds)
+        function.linkage = "" if public else "internal"
+        set.update(function.attributes, _ATTRIBUTES)  # Its own `add` knows no string attributes.
+        k = Kernel(self, function)
+        arguments = (
+            Pointer(k, argument, kind[:-1]) if kind.endswith("*") else Value(k, argument, kind)
+            for kind, argument in zip(parameters, function.args, strict=True)
+        )
+        body(k, *arguments)
+        k.ir.ret_void()
+        return function
+
+    def table(self, k: Kernel, numbers: Sequence[int]) -> Pointer:
+        """Read-only i64s inside the object code."""
+        kind = ir.ArrayType(llvm_type("i64"), len(numbers))
+        table = ir.GlobalVariable(self._ir, kind, self._ir.get_unique_name("table"))
+        table.linkage, table.global_constant = "private", True
+        table.initializer = ir.Constant(kind, list(numbers))
+        return Pointer(k, k.ir.bitcast(table, POINTER), "i64")
+
+    def optimised(self) -> Any:
+        machine = target_machine(self.target)
+        module = llvm.parse_assembly(str(self._ir), llvm.create_context())
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # Kernels are vectorised and unrolled as written; LLVM only tidies them.
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+    def object_code(self) -> bytes:
+        return bytes(target_machine(self.target).emit_object(self.optimised()))
+
+    def assembly(self) -> str:
+        return str(target_machine(self.target).emit_assembly(self.optimised()))

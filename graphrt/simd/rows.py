@@ -1,0 +1,85 @@
+"""Rows that are computed as they are read, so that a chain of them costs one pass."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from graphrt.simd.kernel import Kernel
+from graphrt.simd.values import Count, Index, Number, Pointer, Ramp, Value, Variable
+
+Combine = Callable[[Value, Value], Value]
+_CHAINS = 4  # Independent sums, so that an addition need not wait for the one before.
+
+
+@dataclass(frozen=True)
+class Row:
+    k: Kernel
+    size: Count
+    dtype: str
+    at: Callable[[Index], Value]
+    reserve: Callable[[], Pointer]  # Gives private memory for one row of this size.
+
+    def __getitem__(self, index: Index) -> Value:
+        return self.at(index)
+
+    def map(self, function: Callable[[Value], Value]) -> Row:
+        return replace(self, at=lambda index: function(self.at(index)))
+
+    def held_in(self, memory: Pointer) -> Row:
+        """A row of this size that reads from `memory`."""
+        return replace(self, at=memory.__getitem__)
+
+    def keep(self, memory: Pointer | None = None) -> Row:
+        """Compute the row now, so that reading it again costs a load."""
+        memory = memory or self.reserve()
+        for index in self.k.vectors(self.size):
+            memory[index] = self[index]
+        return self.held_in(memory)
+
+    def fold(self, combine: Combine, identity: Value) -> Value:
+        """Combine all elements, in an order that depends on the size alone."""
+        k, lanes = self.k, self.k.target.lanes
+
+        def add(total: Variable, index: Ramp) -> None:
+            term = self[index] if k.mask is None else k.select(k.mask, self[index], identity)
+            total.value = combine(total.value, term)
+
+        unrolled = self.size - self.size % (_CHAINS * lanes) if isinstance(self.size, int) else 0
+        first, *others = [k.var(identity.splat(lanes)) for _ in range(_CHAINS if unrolled else 1)]
+        if unrolled:
+            with k.loop(0, unrolled, _CHAINS * lanes) as start:
+                for chain, total in enumerate([first, *others]):
+                    add(total, Ramp(k, start + chain * lanes))
+        for total in others:
+            first.value = combine(first.value, total.value)
+        for index in k.vectors(self.size, unrolled):
+            add(first, index)
+        return first.value.across(combine)
+
+    def sum(self) -> Value:
+        return self.fold(operator.add, self.k.typed(0, "f32"))
+
+    def mean(self) -> Value:
+        return self.sum() / self.k.index(self.size, "f32")
+
+    def peak(self) -> Value:
+        """The largest element. NaN may be passed over."""
+        return self.fold(self.k.max, self.k.typed(-math.inf, "f32"))
+
+    def soft_max(self, memory: Pointer) -> tuple[Row, Number]:
+        """Softmax, as weights in `memory` and the factor that makes them sum to one."""
+        peak = self._copied(memory).peak()
+        weights = self.held_in(memory).map(lambda x: self.k.decay(x - peak))
+        return self.held_in(memory), 1 / weights._copied(memory).sum()
+
+    def _copied(self, memory: Pointer) -> Row:
+        """This row, written to `memory` in the course of being read."""
+
+        def at(index: Index) -> Value:
+            value = memory[index] = self[index]
+            return value
+
+        return replace(self, at=at)

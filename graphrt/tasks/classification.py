@@ -1,0 +1,45 @@
+"""From a head's logits to labelled scores, as transformers' text-classification pipeline does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphrt import ops
+from graphrt.graph.op import Array
+from graphrt.graph.tensor import Tensor
+from graphrt.models.builder import Config, Weights
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str
+    score: float
+    scores: dict[str, float]
+
+    @staticmethod
+    def of(labels: list[str], row: Array) -> Classification:
+        scores, best = row.tolist(), int(row.argmax())
+        return Classification(labels[best], scores[best], dict(zip(labels, scores, strict=True)))
+
+
+def is_classifier(cfg: Config, w: Weights) -> bool:
+    """Taggers have a `classifier` tensor too, so the declared class decides, where there is one."""
+    if declared := cfg.get("architectures", list[str]()):
+        return any(str(name).endswith("ForSequenceClassification") for name in declared)
+    return "classifier.weight" in w or "classifier.out_proj.weight" in w
+
+
+def read_labels(cfg: Config, count: int) -> list[str]:
+    names = cfg.get("id2label", {str(n): f"LABEL_{n}" for n in range(count)})
+    if set(names) != {str(n) for n in range(count)}:
+        raise cfg.settings.refusal("id2label", f"a name for each of the head's {count} outputs")
+    return [str(names[str(n)]) for n in range(count)]
+
+
+def scores(cfg: Config, logits: Tensor) -> Tensor:
+    single, multi = "single_label_classification", "multi_label_classification"
+    problem = cfg.settings.choice("problem_type", (single, multi, "regression"), single)
+    if problem == "regression":
+        return logits
+    independent = problem == multi or logits.shape[-1] == 1
+    return ops.sigmoid(logits) if independent else ops.soft_max(logits)

@@ -1,0 +1,115 @@
+"""From hidden states to one vector, as sentence-transformers does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphrt import ops
+from graphrt.errors import InputError
+from graphrt.formats.sentence import POOLING_MODES, Dense, Normalize, SentenceSettings
+from graphrt.graph.graph import Graph
+from graphrt.graph.tensor import Tensor
+from graphrt.models.blocks import ACTIVATIONS, linear
+from graphrt.models.builder import Weights
+from graphrt.tasks.texts import check_text
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The choices that change the graph. Sizes are inputs, so that new ones compile nothing."""
+
+    pooling: tuple[str, ...]
+    normalize: bool
+    cuts: bool = False  # Reads "dimensions": how many leading elements make up the unit vector.
+    skips: bool = False  # Reads "skipped": how many leading tokens are left out of the pooling.
+
+    @staticmethod
+    def declared(settings: SentenceSettings) -> Recipe:
+        return Recipe(settings.pooling, settings.modules[-1:] == (Normalize(),))
+
+
+def choose_pooling(settings: SentenceSettings, pooling: Any) -> tuple[str, ...]:
+    if pooling is not None and pooling not in POOLING_MODES:
+        raise InputError(f"pooling must be one of {', '.join(POOLING_MODES)}, not {pooling!r}")
+    return settings.pooling if pooling is None else (pooling,)
+
+
+def choose_prompt(settings: SentenceSettings, prompt: str | None, name: str | None) -> str:
+    if prompt is not None:
+        check_text(prompt, "prompt")
+        if name is not None:
+            raise InputError("give prompt or prompt_name, not both")
+        return prompt
+    name = settings.default_prompt_name if name is None else name
+    if name not in (None, *settings.prompts):
+        raise InputError(f"the model has no prompt named {name!r}; it has {list(settings.prompts)}")
+    return "" if name is None else settings.prompts[name]
+
+
+def check_dimensions(dimensions: Any, width: int) -> int:
+    whole = isinstance(dimensions, int | np.integer) and not isinstance(dimensions, bool)
+    if not whole or not 1 <= dimensions <= width:
+        raise InputError(f"dimensions must be a whole number from 1 to {width}, not {dimensions!r}")
+    return int(dimensions)
+
+
+class Embedder:
+    """Builds a checkpoint's modules after its transformer."""
+
+    def __init__(self, modules: Sequence[Dense | Normalize]) -> None:
+        last_normalizes = list(modules[-1:]) == [Normalize()]  # Then it is the recipe's choice.
+        self._modules = [
+            (module, Weights(module.tensors)) if isinstance(module, Dense) else None
+            for module in (modules[:-1] if last_normalizes else modules)
+        ]
+
+    def build(self, graph: Graph, hidden: Tensor, recipe: Recipe) -> Tensor:
+        skipped = graph.input("skipped", (), "i32") if recipe.skips else None
+        x = ops.concat([_pool(hidden, mode, skipped) for mode in recipe.pooling], axis=-1)
+        for module in self._modules:
+            x = _unit(x) if module is None else _dense(x, *module)
+        if recipe.cuts:
+            x = ops.where(ops.arange(x.shape[-1]) < graph.input("dimensions", (), "i32"), x, 0)
+        return (_unit(x) if recipe.normalize else x)[0]
+
+
+def _pool(x: Tensor, mode: str, skipped: Tensor | None) -> Tensor:
+    """[n, width] to [1, width]."""
+    positions = ops.arange(x.shape[0])[:, None]
+    pooled = None if skipped is None else positions >= skipped
+
+    def only_pooled(values: Tensor, otherwise: float = 0) -> Tensor:
+        return values if pooled is None else ops.where(pooled, values, otherwise)
+
+    def total(values: Tensor) -> Tensor:
+        return ops.sum(only_pooled(values), axis=0, keepdims=True)
+
+    count = ops.maximum(total(ops.broadcast_to(ops.cont(1.0), positions.shape)), 1e-9)
+    match mode:
+        case "cls":
+            return x[:1] if skipped is None else x[ops.minimum(skipped, x.shape[0] - 1)[None]]
+        case "lasttoken":
+            return x[-1:]
+        case "max":
+            return ops.max(only_pooled(x, -np.inf), axis=0, keepdims=True)
+        case "mean":
+            return total(x) / count
+        case "mean_sqrt_len_tokens":
+            return total(x) / ops.sqrt(count)
+        case _:
+            return total(x * (positions + 1)) / ops.maximum(total(positions + 1.0), 1e-9)
+
+
+def _dense(x: Tensor, module: Dense, w: Weights) -> Tensor:
+    y = ACTIVATIONS[module.activation](linear(x, w.linear, bias=module.bias))
+    if not module.residual:
+        return y
+    return y + (x if x.shape == y.shape else linear(x, w.residual, bias=False))
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x / ops.maximum(ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True)), 1e-12)

@@ -1,0 +1,81 @@
+"""Carry texts through a program. Each thread tokenises its own chunk, so no core waits for that."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from graphrt.errors import InputError, ModelError, TruncationWarning
+from graphrt.formats.checkpoint import Checkpoint
+from graphrt.formats.tokenizer import Encoded, Tokenizer
+from graphrt.graph.op import Array
+from graphrt.runtime.chunks import chunks
+from graphrt.runtime.executable import Executable
+from graphrt.runtime.pool import POOL, Crew
+from graphrt.tasks.texts import Item, likely_tokens
+
+# Is handed each chunk's item numbers, their lengths in tokens, and the rows of its output.
+Collect = Callable[[range, list[int], Array], None]
+
+
+class Runner:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, threads: int) -> None:
+        self.checkpoint, self.tokenizer, self.threads = checkpoint, tokenizer, threads
+
+    def tokenize(self, items: Sequence[Item]) -> list[list[int]]:
+        encoded = self._encode(items, range(len(items)))
+        self._report_cuts(sum(each.cut for each in encoded), len(items))
+        return [each.ids for each in encoded]
+
+    def run(
+        self,
+        executable: Executable,
+        items: Sequence[Item],
+        collect: Collect,
+        options: Mapping[str, int] = {},
+    ) -> None:
+        """Run a program that has one output. `options` are scalar inputs, the same for all items."""
+        ((output, kind),) = executable.signature.outputs.items()
+
+        def run_chunk(chunk: range, crew: Crew) -> int:
+            ids, segments, cuts = zip(*self._encode(items, chunk), strict=True)
+            lengths = [len(each) for each in ids]
+            if 0 in lengths:
+                raise InputError(f"item {chunk[lengths.index(0)]} has no tokens")
+            inputs = {name: np.full(len(chunk), value, np.int32) for name, value in options.items()}
+            for name, rows in (("ids", ids), ("segments", segments)):
+                inputs[name] = np.fromiter(itertools.chain(*rows), np.int32)
+            self.checkpoint.verify()
+            flat = executable.run([{"n": n} for n in lengths], inputs, crew, chunk.start)[output]
+            result = flat.reshape(-1, kind.shape[-1])  # type: ignore[arg-type]
+            if not np.isfinite(result).all():
+                row = int(np.isfinite(result).all(axis=1).argmin())
+                index = row if len(kind.shape) == 1 else int((np.cumsum(lengths) > row).argmax())
+                raise ModelError(
+                    f"{self.checkpoint.name} gave NaN or infinity for item {chunk[index]}; "
+                    "its weights are damaged, or so large that f32 overflows"
+                )
+            collect(chunk, lengths, result)
+            return sum(cuts)
+
+        sizes = [min(likely_tokens(item), self.tokenizer.max_length) for item in items]
+        self._report_cuts(sum(POOL.map(run_chunk, chunks(sizes), self.threads)), len(items))
+
+    def _encode(self, items: Sequence[Item], chunk: range) -> list[Encoded]:
+        encoded = []
+        for index in chunk:
+            try:
+                encoded.append(self.tokenizer.encode(items[index]))
+            except InputError as error:
+                raise InputError(f"item {index}: {error}") from None
+        return encoded
+
+    def _report_cuts(self, cut: int, total: int) -> None:
+        if cut:
+            message = (
+                f"cut {cut} of {total} texts to max_length, {self.tokenizer.max_length} tokens"
+            )
+            warnings.warn(message, TruncationWarning, stacklevel=4)

@@ -1,0 +1,46 @@
+"""What users pass as texts, checked before any work is done."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+from graphrt.errors import InputError
+
+Item = str | tuple[str, str]
+Texts = str | Iterable[Item]
+_BYTES_PER_TOKEN = 4.5  # Of English prose. It only sizes chunks, before they are tokenised.
+
+
+def check_items(texts: Any) -> list[Item]:
+    if isinstance(texts, str):
+        texts = [texts]
+    elif isinstance(texts, bytes | bytearray) or not isinstance(texts, Iterable):
+        raise InputError(f"give a text or an iterable of texts, not {_sketch(texts)}")
+    items = list(texts)
+    for index, item in enumerate(items):
+        for text in item if isinstance(item, tuple) and len(item) == 2 else (item,):
+            if not (isinstance(text, str) and text.isascii()):
+                check_text(text, f"item {index}", "a text or a 2-tuple of texts")
+    return items
+
+
+def check_text(text: Any, what: str, wanted: str = "a text") -> None:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be {wanted}, not {_sketch(text)}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{what} has a lone surrogate at character {error.start}; decode it correctly first"
+        ) from None
+
+
+def likely_tokens(item: Item) -> float:
+    texts = (item,) if isinstance(item, str) else item
+    return 2 + sum(len(text.encode()) for text in texts) / _BYTES_PER_TOKEN
+
+
+def _sketch(thing: Any) -> str:
+    return f"{type(thing).__name__} {' '.join(reprlib.repr(thing).split())}"
