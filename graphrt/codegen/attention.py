@@ -28,7 +28,7 @@ class Block(NamedTuple):
 
     stack: Position
     first: Value
-    count: Value
+    rows: Value
 
     def outer(self, row: Value) -> Position:
         return (*self.stack, self.first + row)
@@ -53,8 +53,8 @@ def emit_attention(frame: Frame, group: AttentionGroup) -> None:
             start, stop = _visible_keys(frame, group, block)
             with keys.each(start, stop, values.depth) as (column, _, panel):
                 out = Matrix(scores.words + column, scores.stride)
-                multiply(k, "f32", queries, block.count, panel, out)
-            with k.loop(block.count) as r:
+                multiply(k, "f32", queries, block.rows, panel, out)
+            with k.loop(block.rows) as r:
                 frame.bound[group.scores] = lambda at: scores.row(r)[at[-1]]
                 row = frame.row(group.logits, block.outer(r))
                 logits = replace(row, size=stop - start, at=lambda i: row[i + start])
@@ -94,7 +94,7 @@ def _visible_keys(frame: Frame, group: AttentionGroup, block: Block) -> tuple[Co
     start, stop = k.var(count), k.var(0)
     for keys in k.vectors(count):
         seen = k.var(k.zeros("bool"))
-        with k.loop(block.count) as r:
+        with k.loop(block.rows) as r:
             seen.value |= frame.read(group.visible, (*block.outer(r), keys))
         with k.when(k.in_use(seen.value).any()):
             start.value = k.min(start.value, keys.start)
@@ -119,8 +119,8 @@ def _finish(
         part = Panel(
             panel.words + start * panel.vectors * k.target.lanes, stop - start, panel.vectors
         )
-        multiply(k, "f32", Matrix(rows.words + start, rows.stride), block.count, part, sums)
-        with k.loop(block.count) as r:
+        multiply(k, "f32", Matrix(rows.words + start, rows.stride), block.rows, part, sums)
+        with k.loop(block.rows) as r:
             for i in k.vectors(width):
                 summed = sums.row(r)[i] * scales[r] if scales else sums.row(r)[i]
                 frame.bound[group.product] = lambda at, summed=summed: summed  # type: ignore[misc]

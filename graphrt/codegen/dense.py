@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphrt.codegen.frame import Frame
 from graphrt.codegen.staging import Panels, reserve_matrix
 from graphrt.codegen.tiles import Matrix, Panel, Prefetch, multiply, sum_type
-from graphrt.graph.sizes import product
+from graphrt.graph.sizes import fixed, product
 from graphrt.ops.products import PackedMulMat, word_size
 from graphrt.passes.groups import DenseGroup
 from graphrt.simd.values import Count, Value
@@ -15,9 +15,8 @@ _BLOCK_ROWS = 288  # So many rows stay in L2 while every panel passes over them.
 
 def emit_dense(frame: Frame, group: DenseGroup) -> None:
     k, (w, x) = frame.k, group.product.inputs
-    columns, full = group.product.shape[-1], k.target.panel_width
-    assert isinstance(columns, int) and isinstance(x.shape[-1], int)
-    depth, panels = x.shape[-1] // word_size(x.dtype), -(-columns // full)
+    columns, full = fixed(group.product.shape[-1]), k.target.panel_width
+    depth, panels = fixed(x.shape[-1]) // word_size(x.dtype), -(-columns // full)
 
     rows = frame.batch.total(product(x.shape[:-1]))
     blocks = (rows + (_BLOCK_ROWS - 1)) // _BLOCK_ROWS

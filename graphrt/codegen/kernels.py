@@ -65,7 +65,7 @@ def structure(group: Group) -> Hashable:
         return (frozenset if isinstance(item, set) else tuple)(numbers[x] for x in item)
 
     return (
-        type(group),
+        type(group).__name__,
         tuple((x.type, is_shared(x)) for x in operands),
         tuple((node.op.name, repr(node.op), numbered(node.inputs)) for node in group.nodes),
         tuple(numbered(getattr(group, field.name)) for field in fields(group)),

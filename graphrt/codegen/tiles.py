@@ -6,10 +6,10 @@ holds the right-hand matrix a word of depth at a time: for each, one to a few ve
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphrt.simd.kernel import Kernel
-from graphrt.simd.values import Count, Pointer, Ramp, Value
+from graphrt.simd.values import Count, Pointer, Ramp
 
 
 class Matrix(NamedTuple):
@@ -48,7 +48,7 @@ def multiply(
     fixed = panel.vectors if isinstance(panel.vectors, int) else None
     widths = [fixed] if fixed else range(1, k.target.tile_vectors + 1)
 
-    def body(k: Kernel, *arguments: Pointer | Value) -> None:
+    def body(k: Kernel, *arguments: Any) -> None:
         a, a_stride, rows, words, depth, vectors, out, out_stride, *ahead = arguments
         tallest = k.target.tile_rows
         with k.loop(0, rows, tallest) as top:
@@ -100,7 +100,7 @@ def _tile(
 def transpose(k: Kernel, source: Matrix, rows: Count, columns: Count, out: Matrix) -> None:
     """Flip up to one vector's worth of rows. Both sides must have room for whole vectors."""
 
-    def body(k: Kernel, *arguments: Pointer | Value) -> None:
+    def body(k: Kernel, *arguments: Any) -> None:
         source, source_stride, rows, columns, out, out_stride = arguments
         lanes = k.target.lanes
         # The last row stands in for missing ones: stale memory might hold slow subnormals.

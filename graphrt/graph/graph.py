@@ -131,7 +131,8 @@ class Graph:
                 origin=node.origin,
                 outputs=[name for name, tensor in self.outputs.items() if tensor is node],
             )
-            graph.add_edges_from((numbers[x], number, n, {}) for n, x in enumerate(node.inputs))
+            for position, operand in enumerate(node.inputs):
+                graph.add_edge(numbers[operand], number, position)
         return graph
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -86,6 +86,13 @@ def as_shape(sizes: Any) -> Shape:
     return tuple(as_dim(size) for size in (sizes if many else [sizes]))
 
 
+def fixed(dim: Dim) -> int:
+    """A size that must be known when compiling."""
+    if isinstance(dim, Size):
+        raise GraphError(f"a fixed size is needed here, not {dim}")
+    return dim
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from graphrt import ops
 from graphrt.errors import ModelError
-from graphrt.graph.sizes import Shape, spell
+from graphrt.graph.sizes import Shape, fixed, spell
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import Config, Weights
 
@@ -33,8 +33,8 @@ def _shaped(w: Weights, name: str, shape: Shape) -> Tensor:
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """[n, heads * d] to [heads, n, d]."""
-    length, width = x.shape
-    if not isinstance(width, int) or heads < 1 or width % heads:
+    length, width = x.shape[0], fixed(x.shape[1])
+    if heads < 1 or width % heads:
         raise ModelError(f"{heads} attention heads do not divide the width, {width}")
     return ops.permute(ops.reshape(x, (length, heads, width // heads)), (1, 0, 2))
 
@@ -47,9 +47,8 @@ def merge_heads(x: Tensor) -> Tensor:
 def attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     """Scaled dot-product attention. The compiler fuses it, here and in any variant."""
     q, k, v = (split_heads(x, heads) for x in (q, k, v))
-    assert isinstance(width := q.shape[-1], int)
-    weights = ops.soft_max(ops.mul_mat(k, q) / math.sqrt(width))  # [heads, n, n], never stored.
-    return merge_heads(ops.mul_mat(ops.permute(v, (0, 2, 1)), weights))
+    scores = ops.mul_mat(k, q) / math.sqrt(fixed(q.shape[-1]))  # [heads, n, n], never stored.
+    return merge_heads(ops.mul_mat(ops.permute(v, (0, 2, 1)), ops.soft_max(scores)))
 
 
 def gelu_tanh(x: Tensor) -> Tensor:

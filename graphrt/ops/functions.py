@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from graphrt.simd.kernel import Kernel
     from graphrt.simd.values import Value
 
+# The normal tail's eighth root is smooth enough for one short polynomial, so GELU needs no
+# exponential or division. Minimax on [0, 6]; the result is within 3e-7 + 1 ulp.
+_TAIL_ROOT = (
+    0.917004125, -9.14616871e-2, -3.18988762e-2, -7.47082283e-4,
+    1.59770463e-3, -2.7509597e-5, -3.8046541e-5, 3.41215098e-6,
+)  # fmt: skip
+
 
 @op("gelu")
 class Gelu(Elementwise):
@@ -23,12 +30,8 @@ class Gelu(Elementwise):
         return x * np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2
 
     def emit(self, k: Kernel, x: Value) -> Value:
-        # The normal tail's eighth root is smooth enough for one short polynomial, so this needs
-        # no exponential or division. Minimax on [0, 6]; the result is within 3e-7 + 1 ulp.
-        root = (0.917004125, -9.14616871e-2, -3.18988762e-2, -7.47082283e-4)
-        root += (1.59770463e-3, -2.7509597e-5, -3.8046541e-5, 3.41215098e-6)  # type: ignore[assignment]
         distance = k.min(6, abs(x))
-        tail = k.polynomial(distance, root)
+        tail = k.polynomial(distance, _TAIL_ROOT)
         for _ in range(3):
             tail *= tail
         return k.fma(-distance, tail, k.max(0, x))

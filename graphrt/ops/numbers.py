@@ -9,7 +9,7 @@ import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import COMPUTED, Array, Type, op
-from graphrt.graph.sizes import Dim, Size, as_dim
+from graphrt.graph.sizes import Dim, Size, as_dim, fixed
 from graphrt.graph.sources import constant
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Elementwise, Indexed, Position, Scope, check_tensor
@@ -63,7 +63,7 @@ class Arange(Indexed):
         return [self.size]
 
     def reference(self) -> Array:
-        return np.arange(self.size)  # type: ignore[call-overload,no-any-return]
+        return np.arange(fixed(self.size))
 
     def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
         return scope.k.index(at[0], "i32")

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import DTYPES, Array, Op, Type, op
+from graphrt.graph.sizes import fixed
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Elementwise, aligned_axis, broadcast, check_tensor
 from graphrt.ops.numbers import promote
@@ -57,8 +58,7 @@ class Pack(Op):
     width: int
 
     def infer(self, w: Tensor) -> Type:
-        columns, depth = w.shape
-        assert isinstance(columns, int) and isinstance(depth, int)
+        columns, depth = map(fixed, w.shape)
         word = word_size(w.dtype)
         return Type((-(-columns // self.width), depth // word, self.width, word), w.dtype)
 

@@ -15,7 +15,7 @@ from graphrt.graph.op import Array, Op, Type, op
 from graphrt.graph.sizes import Dim, product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Indexed, Position, RowOp, Scope, check_axis, check_tensor, replaced
-from graphrt.ops.numbers import promote
+from graphrt.ops.numbers import cast, promote
 from graphrt.ops.views import reshape
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ class Reduce(Reduction, Indexed):
 
 
 def _axes(who: str, x: Tensor, axis: Axes) -> list[int]:
-    given = range(check_tensor(who, x).ndim) if axis is None else np.atleast_1d(axis).tolist()  # type: ignore[call-overload]
+    every = range(check_tensor(who, x).ndim)
+    given = every if axis is None else axis if isinstance(axis, Iterable) else [axis]
     axes = sorted((check_axis(who, x, each) for each in given), reverse=True)
     if len(set(axes)) != len(axes):
         raise GraphError(f"{who}({x.type}): {axis} repeats an axis")
@@ -110,4 +111,4 @@ def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     count = product(x.shape[each] for each in _axes("mean", x, axis))
-    return sum(*promote([x], ["f32"]), axis=axis, keepdims=keepdims) / count  # type: ignore[misc]
+    return sum(cast(x, "f32"), axis, keepdims) / count

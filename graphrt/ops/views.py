@@ -10,7 +10,7 @@ import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, Type, op
-from graphrt.graph.sizes import Dim, Shape, Size, as_dim, as_shape, factor, product, spell
+from graphrt.graph.sizes import Dim, Shape, Size, as_dim, as_shape, factor, fixed, product, spell
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import (
     Indexed,
@@ -81,7 +81,7 @@ class Reshape(Shaped):
         return next(((a,) for a in same), None)
 
     def reference(self, x: Array) -> Array:
-        return x.reshape(self.shape)  # type: ignore[arg-type]
+        return x.reshape([*map(fixed, self.shape)])
 
     def splits(self, x: Tensor) -> list[list[int]] | None:
         """The result axes that each input axis becomes; None if any are merged.
@@ -122,7 +122,7 @@ class BroadcastTo(Shaped):
         return True
 
     def reference(self, x: Array) -> Array:
-        return np.broadcast_to(x, self.shape)  # type: ignore[call-overload,no-any-return]
+        return np.broadcast_to(x, [*map(fixed, self.shape)])
 
     def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
         return scope.read(node.inputs[0], broadcast_position(at, node.inputs[0].shape))
@@ -201,9 +201,9 @@ def _span(x: Tensor, dim: Dim, item: Any) -> tuple[Dim, Dim, int]:
     step = 1 if item.step is None else as_dim(item.step)
     if isinstance(step, Size) or not step:
         raise GraphError(f"view({x.type}): a step must be a number other than zero")
-    bounds = [None if bound is None else as_dim(bound) for bound in (item.start, item.stop)]
+    bounds = [as_dim(bound) for bound in (item.start, item.stop) if bound is not None]
     if isinstance(dim, int) and not any(isinstance(bound, Size) for bound in bounds):
-        picked = range(dim)[slice(*bounds, step)]
+        picked = range(dim)[item]
         return len(picked), picked.start, step
     start = place(item.start, 0 if step > 0 else dim - 1)
     reach = place(item.stop, dim if step > 0 else -1) - start

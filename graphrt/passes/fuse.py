@@ -103,7 +103,7 @@ def _can_inline(node: Tensor, reads: Reads) -> bool:
 
 
 def _host(node: Tensor, reads: Reads) -> Reads:
-    """The row kernel that stores `node`: its first reader's if they go row for row, or a new one."""
+    """The row kernel that stores `node`: its first reader's if their rows match, or a new one."""
     if readers := [read.group for read in reads if read.group]:
         first = min(readers, key=lambda group: group.root.serial)
         read, *others = (read for read in reads if read.group is first)

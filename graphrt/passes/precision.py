@@ -12,6 +12,7 @@ from graphrt import ops
 from graphrt.errors import InputError
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Varies
+from graphrt.graph.sizes import fixed
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.products import MulMat, Pack, PackedMulMat, Quantize, word_size
 from graphrt.passes.rewrite import Rebuilt, rewrite
@@ -38,8 +39,7 @@ def has_constant_weights(node: Tensor) -> bool:
 
 def pack_weights(graph: Graph, precision: str, target: Target) -> Graph:
     def product(w: Tensor, x: Tensor) -> Tensor:
-        assert isinstance(w.shape[0], int)
-        return PackedMulMat(w.shape[0])(Pack(target.panel_width)(w), x)
+        return PackedMulMat(fixed(w.shape[0]))(Pack(target.panel_width)(w), x)
 
     def rule(node: Tensor, new: Rebuilt) -> Tensor | None:
         if not has_constant_weights(node):
@@ -48,8 +48,7 @@ def pack_weights(graph: Graph, precision: str, target: Target) -> Graph:
         if precision == "f32":
             return product(w, x)
         w, x = (_padded(operand, word_size("i16")) for operand in (w, x))
-        assert isinstance(depth := w.shape[1], int)
-        row_length, weight_length = int16_lengths(depth)
+        row_length, weight_length = int16_lengths(fixed(w.shape[1]))
         x_step = _length(x) * (1 / row_length)
         largest = ops.max(abs(w), axis=-1, keepdims=True)
         w_step = ops.maximum(_length(w) / weight_length, largest / 32766)
@@ -74,12 +73,10 @@ def int16_lengths(depth: int) -> tuple[float, float]:
 
 def _length(x: Tensor) -> Tensor:
     """Each row's Euclidean length: never an underestimate, and never zero."""
-    assert isinstance(depth := x.shape[-1], int)
-    return ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True) + depth * _TINY)
+    return ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True) + fixed(x.shape[-1]) * _TINY)
 
 
 def _padded(x: Tensor, multiple: int) -> Tensor:
-    assert isinstance(depth := x.shape[-1], int)
-    if spare := -depth % multiple:
+    if spare := -fixed(x.shape[-1]) % multiple:
         return ops.concat([x, ops.broadcast_to(ops.cont(0.0), (*x.shape[:-1], spare))], axis=-1)
     return x

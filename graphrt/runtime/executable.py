@@ -41,16 +41,22 @@ class Image:
 
 class Executable:
     def __init__(self, image: Image, shared: Mapping[int, Array], target: Target) -> None:
-        self.image, self.signature, self._shared = image, image.signature, shared
+        self.image, self.signature, self.shared = image, image.signature, shared
         self._library = Library(image.code, target)
-        self._prepare = _PREPARE(self._library.address("prepare"))
-        self._work = _WORK(self._library.address("work"))
+        self.prepare = _PREPARE(self._library.address("prepare"))
+        self.work = _WORK(self._library.address("work"))
         self._blank = np.zeros(abi.SLOTS + image.slots, np.int64)
         self._blank[abi.YIELD] = yield_address()
         for slot, array in shared.items():
             self._blank[abi.SLOTS + slot] = array.ctypes.data
         types = [*self.signature.inputs.values(), *self.signature.outputs.values()]
         self._sizes = {kind: product(kind.shape) for kind in types}
+
+    def new_job(self, lengths: Sequence[Lengths], parts: int) -> Array:
+        table = [each[name] for each in lengths for name in self.signature.lengths]
+        job = np.concatenate([self._blank, np.array(table, np.int64)])
+        job[abi.SEQUENCES], job[abi.PARTS], job[abi.BELL] = len(lengths), parts, POOL.bell_address
+        return job
 
     def run(
         self, lengths: Sequence[Lengths], inputs: Mapping[str, Array], crew: Crew, first: int = 0
@@ -59,10 +65,7 @@ class Executable:
 
         The lengths must have passed the signature's check. Errors count sequences from `first`.
         """
-        table = [each[name] for each in lengths for name in self.signature.lengths]
-        job = np.concatenate([self._blank, np.array(table, np.int64)])
-        job[abi.SEQUENCES], job[abi.PARTS] = len(lengths), crew.threads
-        job[abi.BELL] = POOL.bell_address
+        job = self.new_job(lengths, crew.threads)
         for name, slot in self.image.inputs.items():
             array, kind = inputs[name], self.signature.inputs[name]
             size = sum(evaluate(self._sizes[kind], each) for each in lengths)
@@ -80,11 +83,11 @@ class Executable:
 
         arena = _ARENAS.take()
         job[abi.ARENA] = arena.address
-        self._prepare(job.ctypes.data)
+        self.prepare(job.ctypes.data)
         if job[abi.ARENA_BYTES] > len(arena.data):
             arena = allocate(int(job[abi.ARENA_BYTES]))
             job[abi.ARENA] = arena.address
-            self._prepare(job.ctypes.data)
+            self.prepare(job.ctypes.data)
         self.launch(job, crew, (inputs, outputs, arena))
         _ARENAS.put_back(arena)
 
@@ -94,12 +97,12 @@ class Executable:
         return outputs
 
     def launch(self, job: Array, crew: Crew, memory: object) -> None:
-        """Run a prepared job. Helpers keep it and its `memory` alive, should the owner be stopped."""
+        """Run a prepared job. Helpers keep it and its `memory` alive if the owner is stopped."""
         address, scratch_bytes = job.ctypes.data, int(job[abi.SCRATCH_BYTES])
 
         def work(heard: int) -> None:
             scratch = _SCRATCH.take(scratch_bytes)
-            self._work(address, scratch.address, heard)
+            self.work(address, scratch.address, heard)
             _SCRATCH.put_back(scratch)
 
         def help(heard: int, _: object = (job, memory)) -> None:

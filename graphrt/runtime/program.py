@@ -41,7 +41,7 @@ class Program:
         return self.run_batch([inputs])[0]
 
     def run_batch(self, batch: Iterable[Mapping[str, Any]]) -> list[dict[str, Array]]:
-        """The outputs for each sequence. Lengths may differ, and no result depends on the others."""
+        """The outputs for each sequence. Lengths may differ, and none affects another."""
         signature, items = self.executable.signature, list(batch)
         if self.state and len(self.state) != len(items):
             raise InputError(

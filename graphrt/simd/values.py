@@ -35,7 +35,7 @@ def llvm_type(dtype: str, lanes: int = 1) -> Any:
 def _binary(integer: str, real: str = "", *, swap: bool = False) -> Callable[[Value, Any], Value]:
     def emit(self: Value, other: Number) -> Value:
         if isinstance(other, Ramp):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         a, b = self.k.alike(other, self) if swap else self.k.alike(self, other)
         instruction = getattr(self.k.ir, real if a.dtype in FLOATS else integer)
         return a.like(instruction(a.ir, b.ir))

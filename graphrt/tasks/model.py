@@ -14,6 +14,7 @@ from graphrt.formats.settings import Settings
 from graphrt.formats.tokenizer import Tokenizer, declared_length
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
+from graphrt.graph.sizes import fixed
 from graphrt.models.builder import Config, Tokens, Weights, find_architecture
 from graphrt.passes.precision import resolve_precision
 from graphrt.runtime.compiler import COMPILING, build
@@ -66,7 +67,7 @@ class Model:
             logits = architecture.heads["classify"](cfg, w, hidden)
             graph.output("scores", classification.scores(cfg, logits)[0])
             graph.entry("classify", ["scores"])
-            self.labels = classification.read_labels(cfg, _width(logits.shape))
+            self.labels = classification.read_labels(cfg, fixed(logits.shape[-1]))
 
         self.max_length = _choose_length(checkpoint, text.max_length, max_length)
         tokenizer = Tokenizer(
@@ -92,8 +93,8 @@ class Model:
     ) -> Array:
         """float32 [texts, width]. None means what sentence-transformers does with this model."""
         settings, items = self.checkpoint.sentence, check_items(texts)
-        if prompt := embedding.choose_prompt(settings, prompt, prompt_name):
-            items = [prompt + x if isinstance(x, str) else (prompt + x[0], x[1]) for x in items]
+        if prefix := embedding.choose_prompt(settings, prompt, prompt_name):
+            items = [prefix + x if isinstance(x, str) else (prefix + x[0], x[1]) for x in items]
         # A checkpoint's own truncate_dim comes after its Normalize; a caller's cut comes before.
         asked = normalize is not None or dimensions is not None
         dimensions = settings.truncate_dim if dimensions is None else dimensions
@@ -102,16 +103,16 @@ class Model:
             embedding.choose_pooling(settings, pooling),
             normalize,
             cuts=normalize and asked and dimensions is not None,
-            skips=bool(prompt) and not settings.include_prompt,
+            skips=bool(prefix) and not settings.include_prompt,
         )
         program = self._program(recipe, lambda: self._embedding_graph(recipe))
-        width = _width(program.signature.outputs["embedding"].shape)
+        width = fixed(program.signature.outputs["embedding"].shape[-1])
         if dimensions is not None:
             own = dimensions is settings.truncate_dim
             width = embedding.check_dimensions(min(dimensions, width) if own else dimensions, width)
         options = {"dimensions": width} if recipe.cuts else {}
         if recipe.skips:
-            options["skipped"] = self._runner.tokenizer.prompt_length(prompt)
+            options["skipped"] = self._runner.tokenizer.prompt_length(prefix)
 
         vectors = np.empty((len(items), width), np.float32)
 
@@ -180,10 +181,6 @@ class Model:
                     self.checkpoint.verify()
                     self._programs[key] = build(graph(), self.precision, self.target)
         return self._programs[key]
-
-
-def _width(shape: tuple[Any, ...]) -> int:
-    return int(shape[-1])
 
 
 def _choose_length(checkpoint: Checkpoint, positions: int | None, asked: int | None) -> int:

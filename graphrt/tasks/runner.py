@@ -12,6 +12,7 @@ from graphrt.errors import InputError, ModelError, TruncationWarning
 from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.tokenizer import Encoded, Tokenizer
 from graphrt.graph.op import Array
+from graphrt.graph.sizes import fixed
 from graphrt.runtime.chunks import chunks
 from graphrt.runtime.executable import Executable
 from graphrt.runtime.pool import POOL, Crew
@@ -37,7 +38,7 @@ class Runner:
         collect: Collect,
         options: Mapping[str, int] = {},
     ) -> None:
-        """Run a program that has one output. `options` are scalar inputs, the same for all items."""
+        """Run a program with one output. `options` are scalar inputs, the same for all items."""
         ((output, kind),) = executable.signature.outputs.items()
 
         def run_chunk(chunk: range, crew: Crew) -> int:
@@ -50,7 +51,7 @@ class Runner:
                 inputs[name] = np.fromiter(itertools.chain(*rows), np.int32)
             self.checkpoint.verify()
             flat = executable.run([{"n": n} for n in lengths], inputs, crew, chunk.start)[output]
-            result = flat.reshape(-1, kind.shape[-1])  # type: ignore[arg-type]
+            result = flat.reshape(-1, fixed(kind.shape[-1]))
             if not np.isfinite(result).all():
                 row = int(np.isfinite(result).all(axis=1).argmin())
                 index = row if len(kind.shape) == 1 else int((np.cumsum(lengths) > row).argmax())

@@ -1,0 +1,44 @@
+"""The command group, and the one place where errors become a line and a status."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import NoReturn
+
+import click
+
+from graphrt.cli import inspect, tasks
+from graphrt.errors import Error
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="graphrt")
+def graphrt() -> None:
+    """Compile BERT-family models for this CPU, and run them."""
+
+
+for command in (tasks.embed, tasks.classify, inspect.info, inspect.graph):
+    graphrt.add_command(command)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"graphrt: {message}\n"
+    try:
+        graphrt.main(prog_name="graphrt", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except click.Abort:
+        _fail("interrupted", 130)
+    except Error as error:
+        _fail(str(error), 1)
+    except OSError as error:  # Such as a full disk behind standard output.
+        _fail(f"{error.filename or 'input or output failed'}: {error.strerror}", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"graphrt: {' '.join(message.splitlines())}", err=True)
+    sys.exit(status)

@@ -1,0 +1,100 @@
+"""Options that commands share."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import click
+
+from graphrt.errors import InputError
+from graphrt.files import replacing
+from graphrt.passes.precision import PRECISIONS
+from graphrt.tasks.model import load
+
+Command = Callable[..., None]
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON Lines.")
+output_option = click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file."
+)
+
+
+def with_model(default: str | None = None) -> Callable[[Command], Command]:
+    """Adds the options of `load`, and hands the command `open_model`, which applies them."""
+    choice: dict[str, Any] = {"default": default, "show_default": True} if default else {}
+
+    def decorate(command: Command) -> Command:
+        @click.option("-m", "--model", required=True, help="A hub name or a folder.", **choice)
+        @click.option("--revision", help="A branch, tag or commit on the hub.")
+        @click.option(
+            "--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True
+        )
+        @click.option("-t", "--threads", type=int, help="[default: the cores available]")
+        @click.option("--max-length", type=int, help="Cut texts to this many tokens.")
+        @functools.wraps(command)
+        def run(model: str, **options: Any) -> None:
+            loading = {
+                k: options.pop(k) for k in ("revision", "precision", "threads", "max_length")
+            }
+            command(open_model=functools.partial(load, model, **loading), **options)
+
+        return run
+
+    return decorate
+
+
+def with_texts(command: Command) -> Command:
+    """Adds -p, -f and -o, and hands the command `texts` and `output`."""
+
+    @click.option("-p", "--prompt", "prompts", multiple=True, help="A text. May be repeated.")
+    @click.option(
+        "-f",
+        "--file",
+        type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+        help="UTF-8, one text to a line; blank lines are skipped.  [default: standard input]",
+    )
+    @output_option
+    @functools.wraps(command)
+    def run(prompts: tuple[str, ...], file: Path | None, output: Path | None, **rest: Any) -> None:
+        if prompts and file:
+            raise click.UsageError("give -p or -f, not both")
+        if not prompts and not file and sys.stdin.isatty():
+            raise click.UsageError("give texts with -p, with -f, or on standard input")
+        if file and output and file.exists() and output.exists() and output.samefile(file):
+            raise click.UsageError(f"{output} is the input; writing to it would lose the texts")
+        if output and not output.parent.is_dir():
+            raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
+        if output and output.suffix.lower() in (".jsonl", ".ndjson"):
+            rest["as_json"] = True
+        elif output and output.suffix.lower() in _TABLES:
+            raise click.UsageError(f"cannot write {output.suffix}; use .jsonl, or plain text")
+        command(texts=list(prompts) or _read_lines(file or Path("-")), output=output, **rest)
+
+    return run
+
+
+def _read_lines(path: Path) -> list[str]:
+    name = "standard input" if str(path) == "-" else path
+    if path.suffix.lower() in _TABLES:
+        raise InputError(f"{name} looks like a table; give plain text, one text to a line")
+    try:
+        with click.open_file(path, encoding="utf-8-sig") as file:
+            return [line.rstrip("\r\n") for line in file if line.strip()]
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not UTF-8 ({error.reason}); save it as UTF-8") from None
+
+
+@contextmanager
+def writing(output: Path | None) -> Iterator[TextIO]:
+    if output is None or str(output) == "-":
+        yield sys.stdout
+        sys.stdout.flush()
+    else:
+        with replacing(output) as draft, draft.open("w", encoding="utf-8") as file:
+            yield file
