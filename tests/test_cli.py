@@ -1,0 +1,97 @@
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from fixtures import MODELS, reference
+
+from graphrt.cli.main import main
+
+CLASSIFIER = reference("distilbert-classifier")
+PLAIN = [n for n, text in enumerate(CLASSIFIER.texts) if text.isprintable() and 0 < len(text) < 45]
+TEXTS = [CLASSIFIER.texts[n] for n in PLAIN]
+MODEL = ["-m", CLASSIFIER.model, "--precision", "f32"]
+PROMPTS = [part for text in TEXTS for part in ("-p", text)]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run(*arguments, stdin=b""):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["graphrt", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        try:
+            main()
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+def test_classify(run):
+    scores = CLASSIFIER.scores[PLAIN]
+    lines = [f"{CLASSIFIER.labels[row.argmax()]} {row.max():.4f}" for row in scores]
+    assert run("classify", *MODEL, *PROMPTS)[1].splitlines() == lines
+    records = [json.loads(x) for x in run("classify", *MODEL, *PROMPTS, "--json")[1].splitlines()]
+    assert [record["text"] for record in records] == TEXTS
+    np.testing.assert_allclose([list(r["scores"].values()) for r in records], scores, atol=1e-5)
+
+
+def test_embed_reads_files_as_people_save_them_and_writes_each_form(run, tmp_path):
+    saved = "\r\n\r\n".join(TEXTS).encode("utf-8-sig")
+    (tmp_path / "in.txt").write_bytes(saved)
+    assert run("embed", *MODEL, "-f", "in.txt", "-o", "out.npy")[:2] == (0, "")
+    vectors = np.load(tmp_path / "out.npy")
+    np.testing.assert_allclose(vectors, CLASSIFIER.embeddings[PLAIN], atol=1e-5)
+    printed = run("embed", *MODEL, stdin=saved)[1]
+    np.testing.assert_array_equal(np.loadtxt(io.StringIO(printed), "f"), vectors)
+    run("embed", *MODEL, *PROMPTS, "-o", "out.jsonl")
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    np.testing.assert_array_equal(np.float32([json.loads(x)["embedding"] for x in lines]), vectors)
+
+
+def test_info_and_graph(run):
+    facts = json.loads(run("info", *MODEL, "--json")[1])
+    assert (facts["architecture"], facts["labels"]) == ("distilbert", CLASSIFIER.labels)
+    assert f"max_length    {CLASSIFIER.max_length}\n" in run("info", *MODEL)[1]
+    text = run("graph", *MODEL, "--entry", "encode")[1]
+    assert text.count(" = soft_max(") == 2 and "'distilbert.embeddings.LayerNorm.bias'" in text
+    assert "pre_classifier" not in text and "pre_classifier" in run("graph", *MODEL)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["classify", "-m", MODELS / "bert", "-p", "a", "-o", "kept.txt"], "no head"),
+        (["embed", "-m", "./nowhere", "-p", "a"], "nowhere"),
+        (["embed", *MODEL, "-f", "absent.txt"], "absent.txt"),
+        (["embed", *MODEL, "-f", "utf16.txt"], "not UTF-8"),
+        (["embed", *MODEL, "-f", "kept.txt", "-o", "kept.txt"], "is the input"),
+        (["embed", *MODEL, "-p", "a", "-o", "no/folder.npy"], "no folder"),
+        (["embed", *MODEL, "-p", "a", "-t", "0"], "threads"),
+        (["embed", *MODEL, "-p", "a", "--precision", "f8"], "f8"),
+        (["info"], "--model"),
+    ],
+)
+def test_an_error_is_one_line_and_harms_no_file(run, tmp_path, arguments, message):
+    (tmp_path / "kept.txt").write_text("precious")
+    (tmp_path / "utf16.txt").write_text("hello", encoding="utf-16")
+    status, output, errors = run(*arguments)
+    assert status and not output and message in errors and errors.count("\n") == 1
+    assert (tmp_path / "kept.txt").read_text() == "precious"
+
+
+@pytest.mark.hub
+def test_the_readme_example():
+    command = [
+        sys.executable,
+        "-m",
+        "graphrt",
+        "classify",
+        "-p",
+        "This movie is absolutely fantastic!",
+    ]
+    assert subprocess.check_output(command, text=True) == "POSITIVE 0.9999\n"

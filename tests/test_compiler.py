@@ -1,0 +1,104 @@
+"""What the passes, the planner and the code generator make of a graph."""
+
+import itertools
+import math
+import random
+import shutil
+import subprocess
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from fixtures import MODELS
+from random_graphs import RandomGraph
+
+import graphrt as rt
+from graphrt import ops
+from graphrt.codegen.kernels import structure
+from graphrt.passes.fuse import fuse
+from graphrt.passes.groups import AttentionGroup, DenseGroup, RowGroup
+from graphrt.passes.pipeline import optimise
+from graphrt.passes.precision import int16_lengths
+from graphrt.schedule.arena import Lifetime, place
+from graphrt.schedule.plan import plan
+from graphrt.simd.targets import choose_target
+
+
+def planned(entry, precision="int16"):
+    graph = rt.load(MODELS / "distilbert-classifier").graph.select(entry)
+    graph = optimise(graph, precision, choose_target())
+    return plan(graph, fuse(graph))
+
+
+def test_a_layer_is_four_products_one_attention_and_the_rows_between():
+    groups = [step.group for step in planned("encode", "f32").steps]
+    layer = [DenseGroup, AttentionGroup, DenseGroup, RowGroup, DenseGroup, DenseGroup, RowGroup]
+    assert [type(group) for group in groups] == [RowGroup, *layer, *layer]
+    assert len(set(map(structure, groups))) == 1 + 6  # Layers share kernels, and so do the norms.
+
+
+def test_norm_and_quantising_share_a_kernel():
+    kinds = [{node.op.name for node in step.group.nodes} for step in planned("encode").steps]
+    assert sum({"norm", "quantize"} <= names for names in kinds) == 4
+
+
+def test_memory_is_linear_in_the_length():
+    assert {str(zone.extent) for zone in planned("classify").zones} == {"n", "1"}
+
+
+def test_a_classifiers_last_layer_computes_only_keys_and_values_for_other_rows():
+    dense = [step.group for step in planned("classify").steps if isinstance(step.group, DenseGroup)]
+    whole = [group.root.shape[1] for group in dense if group.root.shape[0] == "n"]
+    width = whole[1]
+    assert (len(whole), whole[0], whole[-1]) == (5, 3 * width, 2 * width)
+
+
+def test_the_score_scale_is_folded_into_the_query_weights():
+    groups = [step.group for step in planned("encode").steps]
+    assert [g.logits is g.scores for g in groups if isinstance(g, AttentionGroup)] == [True, True]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_live_buffers_never_overlap(seed):
+    rng = random.Random(seed)
+    spans = [sorted(rng.choices(range(30), k=2)) for _ in range(40)]
+    lifetimes = [Lifetime(rng.randint(1, 99), *span) for span in spans]
+    offsets = place(lifetimes)
+    for (a, x), (b, y) in itertools.combinations(zip(offsets, lifetimes, strict=True), 2):
+        assert x.last < y.first or y.last < x.first or a + x.size <= b or b + y.size <= a
+    assert max(offsets) < sum(lifetime.size for lifetime in lifetimes) * 0.9
+
+
+def test_int16_sums_fit_in_int32_at_every_depth():
+    for depth in [*range(2, 20_000, 2), 2**16, 2**20]:
+        # An f32 sum of `depth` squares is off by under depth * 2**-24, and its root by half that.
+        drift = 1 + Fraction(depth + 12, 2**24)
+        rounding = Fraction(math.isqrt(depth * 10**12) + 1, 2 * 10**6)
+        row, weight = (Fraction(length) * drift for length in int16_lengths(depth))
+        assert row < 32767 and (row + rounding) * (weight + rounding) < 2**31
+
+
+@pytest.mark.parametrize("depth", [1, 2, 7, 64, 768, 4097])
+def test_int16_survives_the_worst_inputs(target, depth):
+    """Rows parallel to the weights make the largest sums that there are."""
+    rng = np.random.default_rng(depth)
+    signs = rng.choice([-1, 1], depth)
+    w = np.stack([np.ones(depth), signs, np.eye(1, depth)[0], rng.random(depth), np.zeros(depth)])
+    x = np.concatenate([w * scale for scale in (1, -1, 1e15, 1e-15, 1e-30)])
+    g = rt.Graph()
+    g.output("y", ops.mul_mat(g.constant("w", w), g.input("x", ("n", depth))))
+    error = abs(rt.compile(g, "int16").run(x=x)["y"] - x @ w.T)
+    largest = np.linalg.norm(x, axis=1)[:, None] * np.linalg.norm(w, axis=1)
+    assert (error <= 3e-3 * largest + 1e-20).all()
+
+
+@pytest.mark.skipif(not shutil.which("nm"), reason="needs nm")
+def test_object_code_imports_nothing(target, tmp_path):
+    graphs = [rt.load(MODELS / name).graph for name in ("bert-f16", "roberta-classifier")]
+    for graph in graphs + [RandomGraph(seed).graph for seed in range(4)]:
+        (tmp_path / "code.o").write_bytes(rt.compile(graph, "int16").executable.image.code)
+        symbols = subprocess.check_output(["nm", "-g", tmp_path / "code.o"], text=True)
+        assert [line.split()[-1].lstrip("_") for line in symbols.splitlines()] == [
+            "prepare",
+            "work",
+        ]
