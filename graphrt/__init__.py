@@ -6,7 +6,7 @@ from graphrt.graph.graph import Graph
 from graphrt.graph.interpreter import interpret
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import architecture
-from graphrt.runtime.compiler import compile
+from graphrt.runtime.loader import compile
 from graphrt.runtime.program import Program
 from graphrt.tasks.classification import Classification
 from graphrt.tasks.model import Model, load

@@ -14,10 +14,9 @@ import numpy as np
 from graphrt.codegen import abi
 from graphrt.graph.op import DTYPES
 from graphrt.graph.sizes import evaluate
-from graphrt.passes.fuse import fuse
-from graphrt.passes.pipeline import optimise
-from graphrt.runtime.compiler import compile
-from graphrt.schedule.plan import footprint, plan
+from graphrt.runtime.compiler import make_plan
+from graphrt.runtime.loader import compile
+from graphrt.schedule.plan import footprint
 from graphrt.simd.targets import choose_target
 
 POISON = 0xFF
@@ -39,8 +38,7 @@ def run_guarded(graph, batch, precision="f32", parts=3):
     """Each sequence's outputs: from fenced buffers, and from an ordinary run."""
     program = compile(graph, precision, threads=parts)
     executable, signature = program.executable, program.executable.signature
-    fused = optimise(graph.select(None), precision, choose_target())
-    planned = plan(fused, fuse(fused))
+    planned = make_plan(graph.select(None), precision, choose_target())
     arrays, lengths = zip(*map(signature.bind, batch), strict=True)
 
     buffers = []

@@ -15,19 +15,16 @@ from random_graphs import RandomGraph
 import graphrt as rt
 from graphrt import ops
 from graphrt.codegen.kernels import structure
-from graphrt.passes.fuse import fuse
 from graphrt.passes.groups import AttentionGroup, DenseGroup, RowGroup
-from graphrt.passes.pipeline import optimise
 from graphrt.passes.precision import int16_lengths
+from graphrt.runtime.compiler import make_plan
 from graphrt.schedule.arena import Lifetime, place
-from graphrt.schedule.plan import plan
 from graphrt.simd.targets import choose_target
 
 
 def planned(entry, precision="int16"):
     graph = rt.load(MODELS / "distilbert-classifier").graph.select(entry)
-    graph = optimise(graph, precision, choose_target())
-    return plan(graph, fuse(graph))
+    return make_plan(graph, precision, choose_target())
 
 
 def test_a_layer_is_four_products_one_attention_and_the_rows_between():

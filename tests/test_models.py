@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import graphrt as rt
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphrt.TruncationWarning")
-CLOSE = {"f32": 2e-5, "int16": 3e-3}
+CLOSE = {"f32": 2e-5, "int16": 3e-3, "int8": 0.2}
 
 
 def stray(a, b):
@@ -108,7 +108,7 @@ def test_results_are_bit_identical_alone_in_any_batch_and_on_any_threads(target,
 @pytest.mark.parametrize("name", HUB_MODELS)
 def test_hub_models_match_the_reference(name):
     wanted = reference(name)
-    for precision, mean, worst in [("f32", 1e-9, 1e-9), ("auto", 1e-6, 5e-5)]:
+    for precision, mean, worst in [("f32", 1e-9, 1e-9), ("auto", 1e-6, 5e-5), ("int8", 3e-4, 5e-3)]:
         model = rt.load(name, precision=precision)
         assert model.tokenize(wanted.items) == wanted.ids
         error = stray([h.mean(0) for h in model.hidden_states(wanted.items)], wanted.pooled)
@@ -118,7 +118,7 @@ def test_hub_models_match_the_reference(name):
         np.testing.assert_array_equal(vectors[1], model.embed(wanted.texts[1]))
         if model.labels:
             scores = [list(result.scores.values()) for result in model.classify(wanted.items)]
-            np.testing.assert_allclose(scores, wanted.scores, atol=5e-3)
+            np.testing.assert_allclose(scores, wanted.scores, atol=worst**0.5)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from random_graphs import RandomGraph
 
 import graphrt as rt
 
-TOLERANCES = {"f32": 1e-4, "int16": 5e-3}
+TOLERANCES = {"f32": 1e-4, "int16": 5e-3, "int8": 0.15}
 
 
 @pytest.mark.parametrize("number", range(int(os.environ.get("GRAPHRT_TEST_GRAPHS", "30"))))

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from graphrt.cli import inspect, tasks
+from graphrt.cli import cache, inspect, tasks
 from graphrt.errors import Error
 
 
@@ -18,7 +18,7 @@ def graphrt() -> None:
     """Compile BERT-family models for this CPU, and run them."""
 
 
-for command in (tasks.embed, tasks.classify, inspect.info, inspect.graph):
+for command in (tasks.embed, tasks.classify, inspect.info, inspect.graph, cache.cache):
     graphrt.add_command(command)
 
 

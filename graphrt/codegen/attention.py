@@ -5,20 +5,21 @@ Rows go through in blocks, so attention holds scores for one block of queries an
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import operator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 from graphrt.codegen.frame import Frame
-from graphrt.codegen.staging import Panels, reserve_matrix, stage_rows
-from graphrt.codegen.tiles import Matrix, Panel, multiply
+from graphrt.codegen.staging import Panels, quantise_rows, reserve_matrix, stage_rows
+from graphrt.codegen.tiles import Matrix
 from graphrt.graph.sizes import product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Position
 from graphrt.ops.views import Permute
 from graphrt.passes.groups import AttentionGroup, ProductGroup
-from graphrt.simd.values import Count, Pointer, Value
+from graphrt.simd.values import Count, Index, Pointer, Value
 
 _BLOCK_ROWS = 24
 
@@ -44,23 +45,70 @@ def emit_product(frame: Frame, group: ProductGroup) -> None:
 
 def emit_attention(frame: Frame, group: AttentionGroup) -> None:
     k, (key, query), value = frame.k, group.scores.inputs, group.product.inputs[0]
+    quantised = group.dtype != "f32"
     with frame.sequences():
-        keys, values = Panels(frame, key, key.shape[-2]), Panels(frame, value, value.shape[-2])
+        keys, values = (Panels(frame, x, x.shape[-2], group.dtype) for x in (key, value))
         scores = reserve_matrix(frame, _BLOCK_ROWS, key.shape[-2])
-        scales = frame.reserve(_BLOCK_ROWS)
+        steps, totals = frame.reserve(_BLOCK_ROWS), frame.reserve(_BLOCK_ROWS)
+
+        def score(r: Value, column: Index) -> Value:
+            product = keys.sum_at(scores.row(r), column, column)
+            return product * steps[r] if quantised else product
+
         with _blocks(frame, group, [keys, values]) as block:
             queries = _staged(frame, query, block)
+            if quantised:
+                with k.loop(block.rows) as r:
+                    row = frame.row(query, block.outer(r)).held_in(queries.row(r))
+                    steps[r] = row.map(lambda x: x * x).sum()
+                quantise_rows(k, queries, block.rows, keys.depth, steps)
             start, stop = _visible_keys(frame, group, block)
             with keys.each(start, stop, values.depth) as (column, _, panel):
                 out = Matrix(scores.words + column, scores.stride)
-                multiply(k, "f32", queries, block.rows, panel, out)
-            with k.loop(block.rows) as r:
-                frame.bound[group.scores] = lambda at: scores.row(r)[at[-1]]
-                row = frame.row(group.logits, block.outer(r))
-                logits = replace(row, size=stop - start, at=lambda i: row[i + start])
-                # Dividing the block's output is cheaper than dividing its weights.
-                _, scales[r] = logits.soft_max(scores.row(r) + start)
-            _finish(frame, group, block, scores, values, (start, stop), scales)
+                keys.multiply(queries, block.rows, panel, out, (0, keys.depth))
+
+            _weigh(frame, group, block, score, scores, (start, stop), totals)
+            # Weights are at most 1, so their sum bounds their sum of squares.
+            for i in k.vectors(block.rows):
+                steps[i], totals[i] = totals[i], 1 / totals[i]
+            weights = Matrix(scores.words + start, scores.stride)
+            if quantised:
+                quantise_rows(k, weights, block.rows, stop - start, steps)
+                for i in k.vectors(block.rows):
+                    totals[i] *= steps[i]
+            # Dividing the block's output is cheaper than dividing its weights.
+            _finish(frame, group, block, weights, values, (start, stop), totals)
+
+
+def _weigh(
+    frame: Frame,
+    group: AttentionGroup,
+    block: Block,
+    score: Callable[[Value, Index], Value],
+    out: Matrix,
+    span: tuple[Count, Count],
+    totals: Pointer,
+) -> None:
+    """Write exp(logit - largest logit), padded with zeros to whole vectors, and each row's total.
+
+    Each pass covers all rows before the next begins, so that their long chains overlap.
+    """
+    k, (start, stop) = frame.k, span
+    with k.loop(block.rows) as r:
+        frame.bound[group.scores] = lambda at: score(r, at[-1])
+        peak = k.var(k.zeros() - math.inf)
+        for i in k.vectors(stop, start):
+            logit = frame.read(group.logits, (*block.outer(r), i))
+            logit = logit if k.mask is None else k.select(k.mask, logit, -math.inf)
+            out.row(r).store_whole(i, logit)
+            peak.value = k.max(peak.value, logit)
+        totals[r] = peak.value.across(k.max)
+    with k.loop(block.rows) as r:
+        largest, total = totals[r], k.var(k.zeros())
+        with k.loop(start, stop, k.target.lanes) as first:
+            weight = out.row(r)[k.ramp(first)] = k.decay(out.row(r)[k.ramp(first)] - largest)
+            total.value += weight
+        totals[r] = total.value.across(operator.add)
 
 
 @contextmanager
@@ -112,17 +160,15 @@ def _finish(
     scales: Pointer | None = None,
 ) -> None:
     """Multiply over a range of the depth, apply the epilogue, and write the block's results."""
-    k, root, (start, stop) = frame.k, group.root, depth
+    k, root = frame.k, group.root
     sums = reserve_matrix(frame, _BLOCK_ROWS, k.target.panel_width)
     total = frame.size(root.shape[-1])
     with columns.each(0, total, total) as (column, width, panel):
-        part = Panel(
-            panel.words + start * panel.vectors * k.target.lanes, stop - start, panel.vectors
-        )
-        multiply(k, "f32", Matrix(rows.words + start, rows.stride), block.rows, part, sums)
+        columns.multiply(rows, block.rows, panel, sums, depth)
         with k.loop(block.rows) as r:
             for i in k.vectors(width):
-                summed = sums.row(r)[i] * scales[r] if scales else sums.row(r)[i]
+                summed = columns.sum_at(sums.row(r), i, i + column)
+                summed = summed * scales[r] if scales else summed
                 frame.bound[group.product] = lambda at, summed=summed: summed  # type: ignore[misc]
                 at = (*block.outer(r), i + column)
                 place = tuple(at[a] for a in root.op.axes) if isinstance(root.op, Permute) else at

@@ -6,9 +6,9 @@ from graphrt.codegen.frame import Frame
 from graphrt.codegen.staging import Panels, reserve_matrix
 from graphrt.codegen.tiles import Matrix, Panel, Prefetch, multiply, sum_type
 from graphrt.graph.sizes import fixed, product
-from graphrt.ops.products import PackedMulMat, word_size
+from graphrt.ops.packed import PackedMulMat, word_size
 from graphrt.passes.groups import DenseGroup
-from graphrt.simd.values import Count, Value
+from graphrt.simd.values import BITS, Count, Value
 
 _BLOCK_ROWS = 288  # So many rows stay in L2 while every panel passes over them.
 
@@ -25,7 +25,8 @@ def emit_dense(frame: Frame, group: DenseGroup) -> None:
         span = block * rows // blocks, (block + 1) * rows // blocks
         width = k.min(columns - column, full) if columns % full else full
         if isinstance(group.product.op, PackedMulMat):
-            words = frame.memory[w].cast(sum_type(x.dtype)) + column * depth
+            halved = word_size(w.dtype) > word_size(x.dtype)
+            words = frame.memory[w].cast("i16" if halved else sum_type(x.dtype)) + column * depth
             _sweep(frame, group, Panel(words, depth, k.target.tile_vectors), span, column, width)
         else:
             staged = Panels(frame, w, full)
@@ -50,7 +51,8 @@ def _sweep(
     sums = Matrix(sums.words.cast(a.words.dtype), sums.stride)
 
     # Packed panels follow one another. Each tile fetches its share of the next.
-    step_bytes, tiles = 4 * k.target.panel_width, (stop - start + (height - 1)) // height
+    step_bytes = BITS[panel.words.dtype] // 8 * k.target.panel_width
+    tiles = (stop - start + (height - 1)) // height
     pace = k.min((tiles + (step_bytes - 1)) // tiles, 64)
     ahead = k.var(panel.depth * step_bytes)
     with k.loop(start, stop, height) as top:

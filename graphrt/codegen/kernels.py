@@ -59,10 +59,10 @@ def structure(group: Group) -> Hashable:
     operands = group.operands
     numbers = {tensor: number for number, tensor in enumerate([*operands, *group.nodes])}
 
-    def numbered(item: Tensor | list[Tensor] | set[Tensor] | tuple[Tensor, ...] | None) -> Hashable:
-        if item is None or isinstance(item, Tensor):
-            return None if item is None else numbers[item]
-        return (frozenset if isinstance(item, set) else tuple)(numbers[x] for x in item)
+    def numbered(item: object) -> Hashable:
+        if isinstance(item, list | tuple | set):
+            return (frozenset if isinstance(item, set) else tuple)(map(numbered, item))
+        return numbers[item] if isinstance(item, Tensor) else repr(item)
 
     return (
         type(group).__name__,

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graphrt.codegen.frame import Frame
-from graphrt.codegen.tiles import Matrix, Panel, transpose
+from graphrt.codegen.tiles import Matrix, Panel, multiply, transpose
 from graphrt.graph.sizes import Dim
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Position
+from graphrt.ops.packed import word_size
 from graphrt.ops.views import Permute
-from graphrt.simd.values import Count, Value
+from graphrt.simd.kernel import Kernel
+from graphrt.simd.values import Count, Index, Pointer, Value
 
 
 def round_up(count: Count, multiple: int) -> Count:
@@ -31,14 +33,34 @@ def stage_rows(
         frame.row(x, (*stack, first + r)).keep(out.row(r))
 
 
+def step_for(k: Kernel, squares: Value) -> Value:
+    """The unit in which a row with this sum of squares has length 32,000.
+
+    No element of such a row leaves int16 and, by Cauchy-Schwarz, no product of two leaves int32.
+    """
+    return k.sqrt(squares + 1e-30) * (1 / 32000)
+
+
+def quantise_rows(k: Kernel, rows: Matrix, count: Count, width: Count, steps: Pointer) -> None:
+    """Turn rows into int16, in place. `steps` holds their sums of squares, and then their units."""
+    for r in k.vectors(count):
+        steps[r] = step_for(k, steps[r])
+    with k.loop(count) as row:
+        factor = 1 / steps[row]
+        with k.loop(0, width, k.target.lanes) as first:
+            i = k.ramp(first)
+            rows.row(row).cast("i16")[i] = k.rounded(rows.row(row)[i], factor).to("i16")
+
+
 class Panels:
     """Up to `capacity` rows of a product's first operand, as the columns of panels."""
 
-    def __init__(self, frame: Frame, w: Tensor, capacity: Dim) -> None:
-        self.frame, self.w = frame, w
+    def __init__(self, frame: Frame, w: Tensor, capacity: Dim, dtype: str = "f32") -> None:
+        self.frame, self.w, self.dtype = frame, w, dtype
         lanes, depth = frame.k.target.lanes, w.shape[-1]
         self.depth = frame.size(depth)
         self._words = frame.reserve((capacity + lanes) * (depth + lanes))
+        self._steps = None if dtype == "f32" else frame.reserve(capacity + lanes)
         self._rows = reserve_matrix(frame, lanes, depth) if self._runs_along_depth() else None
 
     @contextmanager
@@ -70,6 +92,27 @@ class Panels:
                     for i in k.vectors(width):
                         out.row(step)[i] = frame.read(self.w, (*stack, i + (first + column), step))
 
+            if self._steps:
+                with k.loop(0, width, lanes) as offset:
+                    columns = Matrix(out.words + offset, out.stride)
+                    self._steps[k.ramp(column + offset)] = _quantise_columns(k, columns, self.depth)
+
+    def multiply(
+        self, rows: Matrix, count: Count, panel: Panel, out: Matrix, depth: tuple[Count, Count]
+    ) -> None:
+        """Rows against one panel, over a range of the panel's depth that starts on a word."""
+        k, word = self.frame.k, word_size(self.dtype)
+        start, stop = depth[0] // word, (depth[1] + (word - 1)) // word
+        words = panel.words + start * panel.vectors * k.target.lanes
+        part = Panel(words, stop - start, panel.vectors)
+        multiply(k, self.dtype, rows, count, part, out)
+
+    def sum_at(self, sums: Pointer, index: Index, column: Index) -> Value:
+        """A result of `multiply`, as f32."""
+        return (
+            sums.cast("i32")[index].to("f32") * self._steps[column] if self._steps else sums[index]
+        )
+
     def _runs_along_depth(self) -> bool:
         """Whether the depth is likely the contiguous axis in memory. A wrong guess is only slow."""
         tensor, axis = self.w, -1
@@ -78,3 +121,23 @@ class Panels:
                 axis = tensor.op.axes[axis] - tensor.ndim
             tensor = max(tensor.inputs, key=lambda operand: operand.ndim)
         return axis == -1
+
+
+def _quantise_columns(k: Kernel, columns: Matrix, depth: Count) -> Value:
+    """Turn one vector of a panel's columns into words of int16, in place; returns their units."""
+    lanes = k.ramp(0)
+
+    def pair(first: Value) -> list[Value]:
+        last = columns.row(k.min(first + 1, depth - 1))[lanes]
+        return [columns.row(first)[lanes], k.select(first + 1 < depth, last, 0)]
+
+    squares = [k.var(k.zeros()), k.var(k.zeros())]
+    with k.loop(0, depth, 2) as first:
+        for total, x in zip(squares, pair(first), strict=True):
+            total.value = k.fma(x, x, total.value)
+    step = step_for(k, squares[0].value + squares[1].value)
+    factor = 1 / step
+    with k.loop(0, depth, 2) as first:
+        low, high = (k.rounded(x, factor) for x in pair(first))
+        columns.row(first // 2)[lanes] = ((low & 0xFFFF) | (high << 16)).bits("f32")
+    return step

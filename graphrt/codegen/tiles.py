@@ -63,10 +63,9 @@ def multiply(
                         Prefetch(*ahead) if ahead else None,
                     )
 
-    word = f"{sum_type(dtype)}*"
-    parameters = [word, "i64", "i64", word, "i64", "i64", word, "i64"]
+    parameters = ["i32*", "i64", "i64", f"{panel.words.dtype}*", "i64", "i64", "i32*", "i64"]
     parameters += ["u8*", "i64"] if prefetch else []
-    name = f"multiply_{dtype}_{fixed or 'any'}{'_ahead' if prefetch else ''}"
+    name = f"multiply_{dtype}_{panel.words.dtype}_{fixed or 'any'}{'_ahead' if prefetch else ''}"
     k.call(k.module.define(name, parameters, body), *a, rows, *panel, *out, *(prefetch or ()))
 
 
@@ -86,15 +85,17 @@ def _tile(
     with k.loop(panel.depth) as step:
         # Loaded once and used by every row, so arithmetic outweighs memory traffic.
         weights = [(panel.words + step * width)[column] for column in columns]
+        if panel.words.dtype == "i16":  # Half-words: byte weights for 16-bit rows.
+            weights = [weight.bits("i8").to("i16") for weight in weights]
         if prefetch:
             (prefetch.start + step * prefetch.pace).prefetch()
         for row, totals in zip(rows, sums, strict=True):
-            word = row[step].splat(k.target.lanes)
+            word = row.cast(sum_type(dtype))[step].splat(k.target.lanes)
             for weight, total in zip(weights, totals, strict=True):
                 total.value = k.dot(dtype, total.value, word, weight)
     for row, totals in zip(out, sums, strict=True):
         for column, total in zip(columns, totals, strict=True):
-            row[column] = total.value
+            row[column] = total.value.bits("i32")
 
 
 def transpose(k: Kernel, source: Matrix, rows: Count, columns: Count, out: Matrix) -> None:

@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import re
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -24,6 +25,7 @@ class Stored(NamedTuple):
 
     array: np.ndarray
     dtype: str  # "f32", "f16" or "bf16". NumPy has no bf16, so that array is uint16.
+    identity: str  # Changes whenever the numbers may have.
 
 
 class MissingTensorError(ModelError, KeyError):
@@ -73,6 +75,7 @@ class _MappedFile:
         with reading(path), path.open("rb") as file, safe_open(path, "numpy"):
             self._descriptor = os.dup(file.fileno())
             weakref.finalize(self, os.close, self._descriptor)
+            self._identity = _identity(self._descriptor)
             self._opened_as = self._state()
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             header = file.read(int.from_bytes(file.read(8), "little"))
@@ -92,7 +95,7 @@ class _MappedFile:
             )
         start, end = (self._data_start + offset for offset in entry["data_offsets"])
         array = np.frombuffer(memoryview(self._map)[start:end], _NUMPY_TYPES[dtype])
-        return Stored(array.reshape(entry["shape"]), dtype)
+        return Stored(array.reshape(entry["shape"]), dtype, f"{self._identity} {entry}")
 
     def verify(self) -> None:
         if self._state() != self._opened_as:
@@ -102,6 +105,21 @@ class _MappedFile:
         # Not the change time: deleting or renaming a file moves that, and harms no map.
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
+
+
+def _identity(descriptor: int) -> str:
+    """Stands for a file's content, which would take too long to hash.
+
+    Its change time cannot be set back, but it moves in ticks. So the tick of the last write is
+    waited out before anything is read.
+    """
+    status = os.fstat(descriptor)
+    tick = 0.02 if status.st_ctime_ns % 10**9 else 2
+    if 0 < (rest := status.st_ctime + tick - time.time()) <= tick:
+        time.sleep(rest)
+    return repr(
+        [getattr(status, f"st_{x}") for x in ("dev", "ino", "size", "mtime_ns", "ctime_ns")]
+    )
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -7,6 +7,7 @@ from tokenizers import Encoding
 
 from graphrt.errors import InputError
 from graphrt.formats.excerpts import MARGIN, READ_LIMIT, Excerpts
+from graphrt.formats.plain_words import PlainWords
 from graphrt.formats.tokenizer_files import declared_length, read_pipeline
 
 __all__ = ["Encoded", "Tokenizer", "declared_length"]
@@ -29,6 +30,7 @@ class Tokenizer:
         self._pipeline = read_pipeline(folder, model_type, lower_case)
         self._backend = self._pipeline.backend
         self._excerpts = Excerpts(self._pipeline)
+        self._plain = PlainWords.of(self._pipeline)
         self._first_size = min(_CHARACTERS_PER_TOKEN * (max_length + MARGIN), READ_LIMIT)
         self.max_length = max_length
         self.vocabulary_size: int = self._backend.get_vocab_size()
@@ -40,6 +42,12 @@ class Tokenizer:
             return self._encode_kept(item)
         if len(item) > self._first_size:
             return self._encode_kept((item,))
+        if self._plain and (ids := self._plain.encode(item)):
+            if (excess := len(ids) - self.max_length) > 0:
+                del ids[
+                    slice(1, 1 + excess) if self._pipeline.cuts_left else slice(-1 - excess, -1)
+                ]
+            return Encoded(ids, [0] * len(ids), cut=excess > 0)
         encoding = self._run(item)
         if len(encoding) > self.max_length:
             return self._cut(encoding, [self._room(texts=1)])

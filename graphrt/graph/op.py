@@ -24,6 +24,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "f16": np.dtype(np.float16),
     "bf16": np.dtype(np.uint16),
     "i16": np.dtype(np.int16),
+    "i8": np.dtype(np.int8),
+    "u8": np.dtype(np.uint8),
 }
 COMPUTED = ("f32", "i32", "bool")  # The other types only hold weights or quantised rows.
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import uuid
+import hashlib
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +47,7 @@ class Stored(Source):
 
     array: Array = field(repr=False, compare=False)
     dtype: str
-    identity: str = field(default_factory=lambda: uuid.uuid4().hex)  # Stands for the numbers.
+    identity: str = ""  # Stands for the numbers, in a tensor's key.
 
     def infer(self) -> Type:
         if self.array.dtype != DTYPES[self.dtype] or not self.array.flags.c_contiguous:
@@ -63,11 +64,17 @@ class Stored(Source):
 class Constant(Stored):
     """Never changes, so the compiler may fold, quantise and pack it."""
 
+    def __post_init__(self) -> None:
+        if not self.identity:
+            digest = hashlib.sha256(np.ascontiguousarray(self.array).data).hexdigest()
+            object.__setattr__(self, "identity", f"{self.array.shape} {digest}")
+
 
 @op("parameter")
 class Parameter(Stored):
     """Read where it lies on every run, so changes to the array take effect."""
 
+    identity: str = field(default_factory=lambda: os.urandom(16).hex())
     varies = Varies.BY_RUN
 
 
@@ -90,4 +97,4 @@ def convert(values: Any, what: str, dtype: str | None = None) -> tuple[Array, st
 def constant(label: str, values: Any) -> Constant:
     array, dtype = convert(values, f"constant {label!r}")
     # A copy, or later changes to the caller's array would reach some uses and not others.
-    return Constant(label, array.copy() if array.flags.writeable else array, dtype)
+    return Constant(label, array.copy(), dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -52,8 +53,6 @@ class Norm(RmsNorm):
 
 @op("soft_max")
 class SoftMax(RowOp):
-    rereads = False
-
     def requires(self, x: Tensor) -> Iterable[Dim]:
         return [x.shape[-1] - 1]
 
@@ -62,7 +61,9 @@ class SoftMax(RowOp):
         return weights / weights.sum(axis=-1, keepdims=True)
 
     def emit(self, k: Kernel, x: Row) -> Row:
-        weights, scale = x.soft_max(x.reserve())
+        peak = x.fold(k.max, k.typed(-math.inf, "f32"))
+        weights = x.map(lambda v: k.decay(v - peak)).keep()
+        scale = 1 / weights.sum()
         return weights.map(lambda v: v * scale)
 
 

@@ -47,9 +47,9 @@ def separate_outputs(graph: Graph) -> Graph:
     return graph.with_outputs(outputs)
 
 
-def fuse(graph: Graph) -> list[Group]:
-    """The graph's kernels, in an order in which they can run."""
-    claims = claim_products(graph)
+def fuse(graph: Graph, attention: str = "f32") -> list[Group]:
+    """The graph's kernels, in an order in which they can run, with attention in this type."""
+    claims = claim_products(graph, attention)
     reads: defaultdict[Tensor, Reads] = defaultdict(dict)
     for tensor in graph.outputs.values():
         reads[tensor][Read(None, None)] = 0

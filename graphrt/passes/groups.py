@@ -53,6 +53,7 @@ class AttentionGroup(ProductGroup):
     scores: Tensor
     logits: Tensor
     visible: Tensor | None  # Where this is false, the logit is -inf.
+    dtype: str  # Of both products: "f32" or "i16".
 
 
 def home(tensor: Tensor) -> Tensor:

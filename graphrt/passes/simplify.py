@@ -71,6 +71,22 @@ def fold_scales(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
+def fold_offsets(graph: Graph) -> Graph:
+    """`(x + a) + b` as `x + (a + b)`, for constants `a` and `b`."""
+    users = graph.users()
+
+    def rule(node: Tensor, new: Rebuilt) -> Tensor | None:
+        if isinstance(node.op, Add):
+            inner, b = node.inputs
+            if isinstance(inner.op, Add) and len(users[inner]) == 1 and not b.varies:
+                x, a = inner.inputs
+                if x.varies and not a.varies and a.shape == b.shape != ():
+                    return new[x] + (new[a] + new[b])
+        return None
+
+    return rewrite(graph, rule)
+
+
 def contract(graph: Graph) -> Graph:
     """`a * b + c` as one instruction. Deciding it here makes every kernel round alike."""
     users = graph.users()

@@ -10,7 +10,8 @@ from graphrt.graph.op import Varies
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.arithmetic import Where
 from graphrt.ops.kinds import Elementwise
-from graphrt.ops.products import MulMat, PackedMulMat, Product
+from graphrt.ops.packed import PackedMulMat
+from graphrt.ops.products import MulMat, Product
 from graphrt.ops.rows import SoftMax
 from graphrt.ops.views import Permute
 from graphrt.passes.groups import AttentionGroup, DenseGroup, Group, ProductGroup, is_shared
@@ -20,14 +21,16 @@ from graphrt.passes.simplify import number
 _LONGEST_EPILOGUE = 32
 
 
-def claim_products(graph: Graph) -> dict[Tensor, Group]:
+def claim_products(graph: Graph, attention: str) -> dict[Tensor, Group]:
     """The group of each node that belongs to the core of a product's kernel."""
     users = graph.users()
     claims: dict[Tensor, Group] = {}
     for node in graph.nodes():
         if isinstance(node.op, Product) and node.varies and node not in claims:
-            match = _dense if _spans_sequences(node) else _within_sequence
-            group, core = match(node, users, claims)
+            if _spans_sequences(node):
+                group, core = _dense(node, users, claims)
+            else:
+                group, core = _within_sequence(node, users, claims, attention)
             claims |= dict.fromkeys(core, group)
     return claims
 
@@ -50,7 +53,7 @@ def _dense(product: Tensor, users: Users, taken: Container[Tensor]) -> tuple[Gro
 
 
 def _within_sequence(
-    product: Tensor, users: Users, taken: Container[Tensor]
+    product: Tensor, users: Users, taken: Container[Tensor], dtype: str
 ) -> tuple[Group, list[Tensor]]:
     core = _epilogue(product, users, taken)
     logits, weights = core[-1], sole_user(core[-1], users)
@@ -71,9 +74,11 @@ def _within_sequence(
         core.append(after)  # Whole rows move, so the kernel can write them where they go.
     if context is None or not attends:
         return ProductGroup(core[-1], product, result), core
+    depth = product.inputs[0].shape[-1]
+    dtype = dtype if isinstance(depth, int) and depth % 16 == 0 else "f32"
     masked = isinstance(logits.op, Where) and number(logits.inputs[2]) == -math.inf
     visible = logits.inputs[0] if masked and logits.inputs[0] not in set(core) else None
-    return AttentionGroup(core[-1], context, result, product, logits, visible), core
+    return AttentionGroup(core[-1], context, result, product, logits, visible, dtype), core
 
 
 def _epilogue(

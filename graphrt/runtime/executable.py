@@ -32,22 +32,25 @@ class Image:
     """All that compiling produces, apart from the arrays."""
 
     code: bytes
-    signature: Signature
     slots: int
     inputs: dict[str, int]
     outputs: dict[str, int]
+    shared: dict[int, str]  # The keys of the arrays that it reads.
     sites: dict[int, str]  # Of the lookups that can fail.
 
 
 class Executable:
-    def __init__(self, image: Image, shared: Mapping[int, Array], target: Target) -> None:
-        self.image, self.signature, self.shared = image, image.signature, shared
+    def __init__(
+        self, image: Image, signature: Signature, arrays: Mapping[str, Array], target: Target
+    ) -> None:
+        self.image, self.signature = image, signature
+        self.shared = {slot: arrays[key] for slot, key in image.shared.items()}
         self._library = Library(image.code, target)
         self.prepare = _PREPARE(self._library.address("prepare"))
         self.work = _WORK(self._library.address("work"))
         self._blank = np.zeros(abi.SLOTS + image.slots, np.int64)
         self._blank[abi.YIELD] = yield_address()
-        for slot, array in shared.items():
+        for slot, array in self.shared.items():
             self._blank[abi.SLOTS + slot] = array.ctypes.data
         types = [*self.signature.inputs.values(), *self.signature.outputs.values()]
         self._sizes = {kind: product(kind.shape) for kind in types}

@@ -50,6 +50,17 @@ def yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def cache_home() -> Path:
+    """Where this user's programs keep caches."""
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
+    return Path(os.environ.get(variable) or "~/.cache")
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether no other user can have written a file. Windows keeps a user's folders private."""
+    return sys.platform == "win32" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+
+
 def around_fork(**hooks: Callable[[], object]) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)

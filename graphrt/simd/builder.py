@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +53,14 @@ class Builder:
         """How many elements these indices pick at once."""
         spread = (isinstance(i, Ramp) or (isinstance(i, Value) and i.lanes > 1) for i in indices)
         return self.target.lanes if any(spread) else 1
+
+    def ramp(self, start: Count) -> Ramp:
+        """The indices of one vector."""
+        return Ramp(self, start)
+
+    def vector(self, numbers: Sequence[float], dtype: str) -> Value:
+        lanes = [constant(self, number, dtype).ir for number in numbers]
+        return Value(self, ir.Constant(llvm_type(dtype, len(lanes)), lanes), dtype, len(lanes))
 
     def zeros(self, dtype: str = "f32") -> Value:
         return self.typed(0, dtype).splat(self.target.lanes)

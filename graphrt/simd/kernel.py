@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from graphrt.simd.builder import Builder
-from graphrt.simd.values import BITS, Number, Value
+from graphrt.simd.values import Number, Value
 
 # Adding this leaves no bits for a fraction, so the sum's low bits hold the rounded integer.
 _ROUNDER = {"f32": 1.5 * 2**23, "f64": 1.5 * 2**52}
@@ -43,9 +43,9 @@ class Kernel(Builder):
             total = self.fma(total, x, coefficient)
         return total
 
-    def rounded(self, x: Value, factor: Number) -> Value:
-        """An i32 whose low 22 bits are `x * factor`, rounded to nearest."""
-        return self.fma(x, factor, _ROUNDER["f32"]).bits("i32")
+    def rounded(self, x: Value, factor: Number, offset: int = 0) -> Value:
+        """An i32 whose low 22 bits are `x * factor + offset`, rounded to nearest."""
+        return self.fma(x, factor, _ROUNDER["f32"] + offset).bits("i32")
 
     def floor(self, x: Value) -> Value:
         shift = _ROUNDER[x.dtype] / 1.5  # From here up, every float is whole.
@@ -111,18 +111,37 @@ class Kernel(Builder):
         return (unsigned | ((bits >> 15) << 31)).bits("f32")
 
     def dot(self, dtype: str, total: Value, a: Value, b: Value) -> Value:
-        """Add to each 32-bit lane of `total` the products of the `dtype` numbers in that lane."""
+        """Add to each 32-bit lane of `total` the products of the `dtype` numbers in that lane.
+
+        Sums are exact. Those in `b` are always signed, and signed bytes are never -128.
+        """
         if dtype == "f32":
             return self.fma(a, b, total)
-        a, b = (value.splat(total.lanes).bits(dtype) for value in (a, b))
-        if dot := self.target.dots.get(dtype):
+        a, b, dot = a.bits(dtype), b.bits(dtype), self.target.dots.get(dtype)
+        if dot and dot.intrinsic:
             if dot.accumulates:
                 return self.intrinsic(dot.intrinsic, "i32", total.lanes, total, a, b)
             return total + self.intrinsic(dot.intrinsic, "i32", total.lanes, a, b)
-        products, group = a.to("i32") * b.to("i32"), 32 // BITS[dtype]
-        for member in range(group):
-            total += products.shuffle(range(member, products.lanes, group))
-        return total
+        if dtype == "i8":  # Two products of bytes fit in 16 bits, so add the words' halves first.
+            (a0, a1), (b0, b1) = (
+                [h.bits("i8").to("i16") for h in x.bits("i16").unzip()] for x in (a, b)
+            )
+            even, odd = (a0 * b0 + a1 * b1).to("i32").unzip()
+            return total + (even + odd)
+        (a0, a1), (b0, b1) = ([half.to("i32") for half in x.unzip()] for x in (a, b))
+        return total + a0 * b0 + a1 * b1
+
+    def hadamard(self, vectors: Sequence[Value]) -> list[Value]:
+        """The Walsh-Hadamard transform of the vectors laid end to end."""
+        vectors, lanes = list(vectors), range(self.target.lanes)
+        for gap in (1 << bit for bit in range(len(lanes).bit_length() - 1)):
+            signs = self.vector([-1 if lane & gap else 1 for lane in lanes], "f32")
+            vectors = [self.fma(v, signs, v.shuffle([n ^ gap for n in lanes])) for v in vectors]
+        for gap in (1 << bit for bit in range(len(vectors).bit_length() - 1)):
+            partners = (vectors[n ^ gap] for n in range(len(vectors)))
+            pairs = enumerate(zip(vectors, partners, strict=True))
+            vectors = [other - own if n & gap else own + other for n, (own, other) in pairs]
+        return vectors
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
         """Flip a square of vectors: interleaving the halves log2(lanes) times does it."""

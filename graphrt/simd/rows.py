@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from graphrt.simd.kernel import Kernel
-from graphrt.simd.values import Count, Index, Number, Pointer, Ramp, Value, Variable
+from graphrt.simd.values import Count, Index, Pointer, Ramp, Value, Variable
 
 Combine = Callable[[Value, Value], Value]
 _CHAINS = 4  # Independent sums, so that an addition need not wait for the one before.
@@ -65,21 +64,7 @@ class Row:
     def mean(self) -> Value:
         return self.sum() / self.k.index(self.size, "f32")
 
-    def peak(self) -> Value:
-        """The largest element. NaN may be passed over."""
-        return self.fold(self.k.max, self.k.typed(-math.inf, "f32"))
-
-    def soft_max(self, memory: Pointer) -> tuple[Row, Number]:
-        """Softmax, as weights in `memory` and the factor that makes them sum to one."""
-        peak = self._copied(memory).peak()
-        weights = self.held_in(memory).map(lambda x: self.k.decay(x - peak))
-        return self.held_in(memory), 1 / weights._copied(memory).sum()
-
-    def _copied(self, memory: Pointer) -> Row:
-        """This row, written to `memory` in the course of being read."""
-
-        def at(index: Index) -> Value:
-            value = memory[index] = self[index]
-            return value
-
-        return replace(self, at=at)
+    def magnitude(self) -> Value:
+        """The largest absolute value. Compared as integers, so that NaN is larger than all."""
+        sizes = self.map(lambda x: abs(x).bits("i32"))
+        return sizes.fold(self.k.max, self.k.typed(0, "i32")).bits("f32")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import platform
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -19,8 +21,8 @@ HOST_ARCH = {"amd64": "x86_64", "arm64": "aarch64"}.get(
 class Dot:
     """An instruction that multiplies the integers within each 32-bit lane, and sums them."""
 
-    intrinsic: str
-    accumulates: bool
+    intrinsic: str | None  # None where LLVM finds good instructions for the plain arithmetic.
+    accumulates: bool = True
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Target:
     lanes: int  # Of 32 bits each.
     tile_vectors: int
     tile_rows: int = 6
-    dots: Mapping[str, Dot] = field(default_factory=dict, hash=False)  # By the weights' type.
+    dots: Mapping[str, Dot] = field(default_factory=dict, hash=False)  # By the rows' type.
 
     @property
     def panel_width(self) -> int:
@@ -56,12 +58,23 @@ def _baseline() -> Target:
     return Target("baseline", HOST_ARCH, "x86-64", (), lanes=4, tile_vectors=2, dots=sse2)
 
 
+def _vnni(bits: int) -> dict[str, Dot]:
+    names = {"i16": "vpdpwssd", "u8": "vpdpbusd"}
+    return {dtype: Dot(f"llvm.x86.avx512.{name}.{bits}") for dtype, name in names.items()}
+
+
+def _neon(name: str, features: tuple[str, ...], bytes_dot: str | None) -> Target:
+    return Target(name, "aarch64", "", features, 4, tile_vectors=4, dots={"i8": Dot(bytes_dot)})
+
+
 # Fastest first.
 TARGETS = (
-    _x86("avx512-vnni", 4, ("avx512vnni",), i16=Dot("llvm.x86.avx512.vpdpwssd.512", True)),
-    _x86("avx512", 4, (), i16=Dot("llvm.x86.avx512.pmaddw.d.512", False)),
-    _x86("avx2-vnni", 3, ("avxvnni",), i16=Dot("llvm.x86.avx512.vpdpwssd.256", True)),
-    _x86("avx2", 3, (), i16=Dot("llvm.x86.avx2.pmadd.wd", False)),
+    _x86("avx512-vnni", 4, ("avx512vnni",), **_vnni(512)),
+    _x86("avx512", 4, (), i16=Dot("llvm.x86.avx512.pmaddw.d.512", accumulates=False)),
+    _x86("avx2-vnni", 3, ("avxvnni",), **_vnni(256)),
+    _x86("avx2", 3, (), i16=Dot("llvm.x86.avx2.pmadd.wd", accumulates=False)),
+    _neon("neon-dot", ("dotprod",), "llvm.aarch64.neon.sdot.v4i32.v16i8"),
+    _neon("neon", (), None),
     _baseline(),
 )
 
@@ -69,14 +82,20 @@ TARGETS = (
 @functools.cache
 def host_targets() -> tuple[Target, ...]:
     """The targets that this CPU can run, fastest first."""
+    present = _host_features()
+    return tuple(t for t in TARGETS if t.arch == HOST_ARCH and present.issuperset(t.features))
+
+
+def _host_features() -> set[str]:
+    # On Arm, LLVM knows few features, and on some systems none. The system itself knows.
+    if HOST_ARCH == "aarch64" and sys.platform == "linux":
+        capabilities, dot_product = 16, 1 << 20  # AT_HWCAP and HWCAP_ASIMDDP.
+        return {"dotprod"} if ctypes.CDLL(None).getauxval(capabilities) & dot_product else set()
+    if HOST_ARCH != "x86_64":
+        return {"dotprod"} if sys.platform == "darwin" else set()  # All Apple silicon has it.
     import llvmlite.binding as llvm
 
-    present = llvm.get_host_cpu_features()
-    return tuple(
-        target
-        for target in TARGETS
-        if target.arch == HOST_ARCH and all(present.get(name) for name in target.features)
-    )
+    return {name for name, present in llvm.get_host_cpu_features().items() if present}
 
 
 def choose_target(name: str | None = None) -> Target:

@@ -114,6 +114,10 @@ class Value:
         picked = self.k.ir.shuffle_vector(self.ir, (self if other is None else other).ir, picks)
         return Value(self.k, picked, self.dtype, len(order))
 
+    def unzip(self) -> tuple[Value, Value]:
+        """The even lanes, and the odd ones."""
+        return self.shuffle(range(0, self.lanes, 2)), self.shuffle(range(1, self.lanes, 2))
+
     def lane(self, number: int) -> Value:
         return Value(self.k, self.k.ir.extract_element(self.ir, ir.IntType(32)(number)), self.dtype)
 
@@ -190,9 +194,8 @@ class Ramp:
     __radd__, __rmul__ = __add__, __mul__
 
     def vector(self, dtype: str = "i64") -> Value:
-        lanes = self.k.target.lanes
-        steps = ir.Constant(llvm_type(dtype, lanes), [n * self.step for n in range(lanes)])
-        return Value(self.k, steps, dtype, lanes) + self.k.index(self.start, dtype)
+        steps = [lane * self.step for lane in range(self.k.target.lanes)]
+        return self.k.vector(steps, dtype) + self.k.index(self.start, dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,12 +238,16 @@ class Pointer:
         if not isinstance(index, Ramp):
             k.ir.store(value.ir, (self + index).ir, align=1)
             return
-        assert index.step == 1, "kernels write whole runs"
-        value, place = value.splat(k.target.lanes), self + index.start
         if k.mask is None:
-            k.ir.store(value.ir, place.ir, align=1)
-        else:
-            k.intrinsic(f"llvm.masked.store.{value.suffix}.p0", None, 0, value, place, k.mask)
+            return self.store_whole(index, value)
+        assert index.step == 1, "kernels write runs"
+        value, place = value.splat(k.target.lanes), self + index.start
+        k.intrinsic(f"llvm.masked.store.{value.suffix}.p0", None, 0, value, place, k.mask)
+
+    def store_whole(self, index: Ramp, value: Value) -> None:
+        """Write every lane, whatever the mask."""
+        assert index.step == 1, "kernels write runs"
+        self.k.ir.store(value.splat(self.k.target.lanes).ir, (self + index.start).ir, align=1)
 
     def _load(self, lanes: int) -> Value:
         loaded = self.k.ir.load(self.ir, typ=llvm_type(self._cell, lanes), align=1)

@@ -17,14 +17,15 @@ from graphrt.graph.op import Array
 from graphrt.graph.sizes import fixed
 from graphrt.models.builder import Config, Tokens, Weights, find_architecture
 from graphrt.passes.precision import resolve_precision
-from graphrt.runtime.compiler import COMPILING, build
 from graphrt.runtime.executable import Executable
+from graphrt.runtime.loader import LOADING, Loader
 from graphrt.runtime.program import resolve_threads
 from graphrt.simd.targets import choose_target
 from graphrt.tasks import classification, embedding
 from graphrt.tasks.classification import Classification
 from graphrt.tasks.embedding import Embedder, Recipe
 from graphrt.tasks.runner import Runner
+from graphrt.tasks.samples import SAMPLE_TEXTS
 from graphrt.tasks.texts import Item, Texts, check_items
 
 
@@ -77,6 +78,9 @@ class Model:
             lower_case=checkpoint.sentence.lower_case,
         )
         self._runner = Runner(checkpoint, tokenizer, threads)
+        encoded = map(tokenizer.encode, SAMPLE_TEXTS if self.precision == "int8" else ())
+        samples = [{"ids": each.ids, "segments": each.segments} for each in encoded]
+        self._loader = Loader(self.precision, self.target, threads, samples)
         self._programs: dict[Hashable, Executable] = {}
 
     def __repr__(self) -> str:
@@ -176,10 +180,12 @@ class Model:
 
     def _program(self, key: Hashable, graph: Callable[[], Graph]) -> Executable:
         if key not in self._programs:
-            with COMPILING:
+            with LOADING:
                 if key not in self._programs:
                     self.checkpoint.verify()
-                    self._programs[key] = build(graph(), self.precision, self.target)
+                    built = graph()
+                    name = f"{self.checkpoint.name}: {', '.join(built.outputs)}"
+                    self._programs[key] = self._loader.load(built, cached_as=name)
         return self._programs[key]
 
 

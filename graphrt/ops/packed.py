@@ -1,0 +1,122 @@
+"""The compiler's own forms of a product: packed weights, and rows made ready for integers."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphrt.graph.op import DTYPES, Array, Op, Type, op
+from graphrt.graph.sizes import fixed
+from graphrt.graph.tensor import Tensor
+from graphrt.ops.kinds import Elementwise, RowOp
+from graphrt.ops.products import Product
+
+if TYPE_CHECKING:
+    from graphrt.simd.kernel import Kernel
+    from graphrt.simd.rows import Row
+    from graphrt.simd.values import Value
+
+ZERO_POINTS = {"u8": 128}
+
+
+def word_size(dtype: str) -> int:
+    """How many numbers share 32 bits. Product kernels move along a row a word at a time."""
+    return 4 // DTYPES[dtype].itemsize
+
+
+@op("pack", version=None)
+class Pack(Op):
+    """Constant weights in the order that a kernel reads them: [panel, depth, column, word]."""
+
+    width: int
+    word: int
+
+    def infer(self, w: Tensor) -> Type:
+        columns, depth = map(fixed, w.shape)
+        return Type((-(-columns // self.width), depth // self.word, self.width, self.word), w.dtype)
+
+    def reference(self, w: Array) -> Array:
+        words = np.ascontiguousarray(w).view(f"u{self.word * w.itemsize}")
+        if spare := -len(w) % self.width:
+            words = np.pad(words, [(0, spare), (0, 0)])
+        return words.reshape(-1, self.width, words.shape[1]).swapaxes(1, 2)[..., None].view(w.dtype)
+
+
+@op("packed_mul_mat", version=None)
+class PackedMulMat(Product):
+    """`mul_mat` on packed weights. Integer sums are exact, and then rounded to f32."""
+
+    columns: int
+
+    def infer(self, panels: Tensor, x: Tensor) -> Type:
+        return Type((*x.shape[:-1], self.columns), "f32")
+
+    def reference(self, panels: Array, x: Array) -> Any:
+        w = panels.swapaxes(1, 2).reshape(-1, x.shape[-1])[: self.columns]
+        return x.astype(np.float64) @ w.T.astype(np.float64)
+
+
+@op("quantize", version=None)
+class Quantize(Elementwise):
+    """`x * factor`, rounded to an integer type that the caller has made sure can hold it."""
+
+    dtype: str
+
+    def infer(self, x: Tensor, factor: Tensor) -> Type:
+        return Type(super().infer(x, factor).shape, self.dtype)
+
+    def reference(self, x: Array, factor: Array) -> Any:
+        scaled = np.rint(x * factor)
+        return scaled + ZERO_POINTS[self.dtype] if self.dtype in ZERO_POINTS else scaled
+
+    def emit(self, k: Kernel, x: Value, factor: Value) -> Value:
+        return k.rounded(x, factor, ZERO_POINTS.get(self.dtype, 0)).to(self.dtype)
+
+
+@op("row_total", version=None)
+class RowTotal(Op):
+    """The sum of each row of constant integers."""
+
+    def infer(self, w: Tensor) -> Type:
+        return Type(w.shape[:-1], "f32")
+
+    def reference(self, w: Array) -> Any:
+        return w.sum(axis=-1, dtype=np.int32)
+
+
+@op("magnitude", version=None)
+class Magnitude(RowOp):
+    """Each row's largest absolute value."""
+
+    rereads = False
+
+    def infer(self, x: Tensor) -> Type:
+        return Type((*x.shape[:-1], 1), "f32")
+
+    def reference(self, x: Array) -> Any:
+        return np.maximum(x.max(axis=-1, keepdims=True), -x.min(axis=-1, keepdims=True))
+
+    def emit(self, k: Kernel, x: Row) -> Value:
+        return x.magnitude()
+
+
+@op("hadamard", version=None)
+class Hadamard(RowOp):
+    """The unnormalised Walsh-Hadamard transform of each run of `size` elements."""
+
+    size: int
+    rereads = False
+
+    def reference(self, x: Array) -> Any:
+        doubling = [np.array([[1, 1], [1, -1]], np.float32)] * (self.size.bit_length() - 1)
+        return (x.reshape(-1, self.size) @ functools.reduce(np.kron, doubling)).reshape(x.shape)
+
+    def emit(self, k: Kernel, x: Row) -> Row:
+        out = x.reserve()
+        with k.loop(0, x.size, self.size) as start:
+            places = [k.ramp(start + offset) for offset in range(0, self.size, k.target.lanes)]
+            for place, vector in zip(places, k.hadamard([x[at] for at in places]), strict=True):
+                out[place] = vector
+        return x.held_in(out)

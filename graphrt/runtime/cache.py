@@ -1,0 +1,161 @@
+"""Object code, plans and packed weights on disk, mapped and so shared between processes.
+
+An entry is one file: a digest, a header's length, the msgpack header, then aligned arrays. One
+that cannot be read, trusted or written costs a compile and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import mmap
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import llvmlite
+import msgpack
+import numpy as np
+
+from graphrt.codegen.abi import ALIGNMENT
+from graphrt.errors import InputError
+from graphrt.files import replacing
+from graphrt.graph.graph import Graph
+from graphrt.graph.op import Array, Varies
+from graphrt.runtime.executable import Image
+from graphrt.runtime.system import cache_home, is_private
+
+_DEFAULT_LIMIT_MIB = 8192
+_DIGEST, _PREAMBLE = 32, 40
+_ENTRIES = "*" + "[0-9a-f]" * 2 * _DIGEST + ".program*"  # Drafts that a kill left behind, too.
+_UNREADABLE = (OSError, ValueError)
+
+
+class Entry(NamedTuple):
+    path: Path
+    size: int
+    last_used: float
+
+
+def folder() -> Path:
+    return Path(os.environ.get("GRAPHRT_CACHE") or cache_home() / "graphrt").expanduser()
+
+
+def limit() -> int:
+    setting = os.environ.get("GRAPHRT_CACHE_MIB") or str(_DEFAULT_LIMIT_MIB)
+    if not setting.isdecimal():
+        raise InputError(f"GRAPHRT_CACHE_MIB must be a whole number, not {setting!r}")
+    return int(setting) << 20
+
+
+def _own_code() -> bytes:
+    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
+
+
+_OWN_CODE = _own_code()
+
+
+def key(graph: Graph, options: object) -> str | None:
+    """Covers all that the result depends on; None if that cannot be known.
+
+    A tensor's key covers every op and weight behind it, so a changed builder changes this too.
+    """
+    for node in graph.nodes():
+        # An op from elsewhere may call any code at all. Parameters differ in every process.
+        foreign = not type(node.op).__module__.startswith("graphrt.")
+        if foreign or node.op.varies is Varies.BY_RUN:
+            return None
+    tensors = [(name, x.key) for name, x in (*graph.inputs.items(), *graph.outputs.items())]
+    recipe = repr((tensors, options, _OWN_CODE, llvmlite.__version__, np.__version__, os.name))
+    return hashlib.sha256(recipe.encode()).hexdigest() if limit() else None
+
+
+def fetch(key: str, arrays: dict[str, Array]) -> Image | None:
+    """The entry's image, after adding those of its arrays that `arrays` lacks."""
+    with contextlib.suppress(*_UNREADABLE), (folder() / f"{key}.program").open("rb") as file:
+        if not is_private(os.fstat(file.fileno())):  # It is code, and is about to be run.
+            return None
+        header, found = _read_header(file, key), {}
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        for name, (offset, dtype, size, checksum) in header["arrays"].items():
+            if name not in arrays:
+                found[name] = np.frombuffer(pages, dtype, size, _aligned(file.tell()) + offset)
+                if _checksum(found[name]) != checksum:
+                    return None
+        arrays |= found
+        with contextlib.suppress(OSError):
+            os.utime(file.name)
+        return Image(**header["image"])
+    return None
+
+
+def store(key: str, label: str, image: Image, arrays: Mapping[str, Array]) -> None:
+    table, size = {}, 0
+    for name, array in arrays.items():
+        table[name] = (size, array.dtype.str, array.size, _checksum(array))
+        size = _aligned(size + array.nbytes)
+    # ascii(): a folder's name need not be valid Unicode.
+    facts = {"label": ascii(label)[1:-1], "image": dataclasses.asdict(image), "arrays": table}
+    header = msgpack.packb(facts)
+    room = limit() - _aligned(_PREAMBLE + len(header)) - size
+    with contextlib.suppress(OSError, InputError):
+        if room < 0 or _own_code() != _OWN_CODE:  # graphrt may be upgraded while it runs.
+            return
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        shrink(room)
+        with replacing(folder() / f"{key}.program", mode=0o600) as draft, draft.open("wb") as file:
+            file.write(_digest(key, header) + len(header).to_bytes(8, "little") + header)
+            for array in arrays.values():
+                file.write(bytes(-file.tell() % ALIGNMENT))
+                file.write(array.data)
+
+
+def entries() -> list[Entry]:
+    """The most recently used first."""
+    found = []
+    for path in folder().glob(_ENTRIES):
+        with contextlib.suppress(FileNotFoundError):  # Another process may be clearing it.
+            status = path.stat()
+            found.append(Entry(path, status.st_size, status.st_mtime))
+    return sorted(found, key=lambda entry: -entry.last_used)
+
+
+def label(entry: Entry) -> str:
+    with contextlib.suppress(*_UNREADABLE), entry.path.open("rb") as file:
+        return str(_read_header(file, entry.path.stem)["label"])
+    return "(damaged or unfinished)"
+
+
+def shrink(room: int) -> None:
+    """Remove the least recently used entries until the rest fit. Open models keep their maps."""
+    for entry in entries():
+        room -= max(entry.size, 1)
+        if room < 0:
+            entry.path.unlink(missing_ok=True)
+
+
+def _read_header(file: BinaryIO, key: str) -> Any:
+    digest, length = file.read(_DIGEST), int.from_bytes(file.read(8), "little")
+    header = file.read(min(length, os.fstat(file.fileno()).st_size))
+    if digest != _digest(key, header):
+        raise ValueError("damaged")
+    return msgpack.unpackb(header, strict_map_key=False)
+
+
+def _digest(key: str, header: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + header).digest()
+
+
+def _checksum(array: Array) -> bytes:
+    """Sums each page at memory speed, and hashes the sums. Hashing it all would slow the start."""
+    data = array.reshape(-1).view(np.uint8)
+    whole = len(data) - len(data) % 4096
+    sums = data[:whole].view(np.uint64).reshape(-1, 512).sum(axis=1)
+    return hashlib.sha256(sums.tobytes() + data[whole:].tobytes()).digest()
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % ALIGNMENT

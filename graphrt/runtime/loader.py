@@ -1,0 +1,79 @@
+"""Get a graph's executable: from the cache if it is there, else from the compiler."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphrt.errors import GraphError
+from graphrt.graph.graph import Graph
+from graphrt.graph.op import Array
+from graphrt.graph.signature import Signature
+from graphrt.graph.sources import Stored
+from graphrt.passes.precision import resolve_precision
+from graphrt.runtime import cache
+from graphrt.runtime.executable import Executable, Image
+from graphrt.runtime.program import Program, resolve_threads
+from graphrt.runtime.system import around_fork
+from graphrt.simd.targets import Target, choose_target
+
+# Held across a fork too, so that no child inherits LLVM in the middle of a job.
+LOADING = threading.RLock()
+around_fork(before=LOADING.acquire, after_in_parent=LOADING.release, after_in_child=LOADING.release)
+
+
+def compile(
+    graph: Graph,
+    precision: str = "f32",
+    *,
+    entry: str | None = None,
+    threads: int | None = None,
+    target: str | None = None,
+    samples: Iterable[Mapping[str, Any]] = (),
+) -> Program:
+    """Compile a graph, or one of its entry points. `samples` are typical inputs, for int8."""
+    if not isinstance(graph, Graph):
+        raise GraphError(f"compile takes a Graph, not {type(graph).__name__}")
+    machine, threads = choose_target(target), resolve_threads(threads)
+    loader = Loader(resolve_precision(precision, machine), machine, threads, list(samples))
+    return Program(loader.load(graph.select(entry)), threads)
+
+
+@dataclass
+class Loader:
+    """Loads graphs that have weights in common, and packs each weight once."""
+
+    precision: str
+    target: Target
+    threads: int
+    samples: Sequence[Mapping[str, Any]]
+    _arrays: dict[str, Array] = field(default_factory=dict)
+
+    def load(self, graph: Graph, cached_as: str | None = None) -> Executable:
+        """With `cached_as`, the name under which to list it, the result goes through the cache."""
+        with LOADING:
+            signature = Signature.of(graph)
+            stored = {x.key: x.op.array for x in graph.nodes() if isinstance(x.op, Stored)}
+            self._arrays |= stored
+            options = (self.precision, self.target, self.samples)
+            key = cache.key(graph, options) if cached_as else None
+            image = cache.fetch(key, self._arrays) if key else None
+            if image is None:
+                image = self._compile(graph, signature)
+                if key:
+                    made = {k: self._arrays[k] for k in image.shared.values() if k not in stored}
+                    cache.store(
+                        key, f"{cached_as}, {self.precision}, {self.target.name}", image, made
+                    )
+            return Executable(image, signature, self._arrays, self.target)
+
+    def _compile(self, graph: Graph, signature: Signature) -> Image:
+        from graphrt.runtime.compiler import make_image, make_plan, measure_moments
+
+        moments = {}
+        if self.precision == "int8":
+            moments = measure_moments(graph, self.samples, self.target, self.threads)
+        planned = make_plan(graph, self.precision, self.target, moments)
+        return make_image(planned, signature, self.target, self._arrays)

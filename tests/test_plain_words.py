@@ -1,0 +1,34 @@
+"""The short cut for ASCII against the tokenizers library's whole pipeline."""
+
+import random
+import string
+
+import pytest
+from fixtures import MODELS
+
+from graphrt.formats.hub import locate
+from graphrt.formats.plain_words import PlainWords
+from graphrt.formats.tokenizer_files import read_pipeline
+
+COMMON = ["the", "The", "CAT", "playing", "unaffable", "42", "a" * 101, "##ing", "don't", "U.S."]
+RARE = [*"éİΣςKß中文—“…\u0301\u0338\u00a0\u200b\ufffd\u2028😀\x00\x0b\x7f", "[SEP]", "[sep]"]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        MODELS / "bert",
+        MODELS / "bert-classifier",
+        pytest.param("google-bert/bert-base-uncased", marks=pytest.mark.hub),
+    ],
+)
+def test_ids_equal_the_librarys(model):
+    pipeline = read_pipeline(locate(model), "bert", lower_case=False)
+    plain, rng, taken = PlainWords.of(pipeline), random.Random(0), 0
+    pieces = COMMON * 12 + [" "] * 150 + list(string.punctuation + "\t\n\r") + RARE
+    for _ in range(3000):
+        text = "".join(rng.choices(pieces, k=rng.randrange(30)))
+        if (ids := plain.encode(text)) is not None:
+            assert ids == pipeline.backend.encode(text).ids, text
+            taken += not text.isascii()
+    assert taken > 500
