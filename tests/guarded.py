@@ -15,6 +15,7 @@ from graphrt.codegen import abi
 from graphrt.graph.op import DTYPES
 from graphrt.graph.sizes import evaluate
 from graphrt.runtime.compiler import make_plan
+from graphrt.runtime.executable import address_of
 from graphrt.runtime.loader import compile
 from graphrt.schedule.plan import footprint
 from graphrt.simd.targets import choose_target
@@ -52,10 +53,11 @@ def run_guarded(graph, batch, precision="f32", parts=3):
         buffers[slot].data[:] = np.concatenate([a[name].ravel() for a in arrays]).view(np.uint8)
 
     job = executable.new_job(lengths, parts)
-    executable.prepare(job.ctypes.data)
-    job[abi.SLOTS : abi.SLOTS + len(buffers)] = [buffer.address for buffer in buffers]
+    executable.prepare(address_of(job))
+    for word, buffer in enumerate(buffers, abi.SLOTS):
+        job[word] = buffer.address
     scratch = Fenced(int(job[abi.SCRATCH_BYTES]))
-    executable.work(job.ctypes.data, scratch.address, abi.OWNER)
+    executable.work(address_of(job), scratch.address, abi.OWNER)
     assert not job[abi.FAULTS]
     assert all((buffer.before == POISON).all() for buffer in [*buffers, scratch])
 

@@ -15,7 +15,11 @@ from random_graphs import RandomGraph
 import graphrt as rt
 from graphrt import ops
 from graphrt.codegen.kernels import structure
+from graphrt.graph.op import DTYPES
+from graphrt.graph.sources import Constant
+from graphrt.ops.packed import PackedMulMat
 from graphrt.passes.groups import AttentionGroup, DenseGroup, RowGroup
+from graphrt.passes.pipeline import specialise
 from graphrt.passes.precision import int16_lengths
 from graphrt.runtime.compiler import make_plan
 from graphrt.schedule.arena import Lifetime, place
@@ -76,17 +80,54 @@ def test_int16_sums_fit_in_int32_at_every_depth():
 
 
 @pytest.mark.parametrize("depth", [1, 2, 7, 64, 768, 4097])
-def test_int16_survives_the_worst_inputs(target, depth):
-    """Rows parallel to the weights make the largest sums that there are."""
+@pytest.mark.parametrize(("precision", "bound"), [("int16", 3e-3), ("int8", 3e-2)])
+def test_integers_survive_the_worst_inputs(target, precision, bound, depth):
+    """Rows parallel to the weights make the largest sums, and one-hot rows the largest elements."""
     rng = np.random.default_rng(depth)
-    signs = rng.choice([-1, 1], depth)
-    w = np.stack([np.ones(depth), signs, np.eye(1, depth)[0], rng.random(depth), np.zeros(depth)])
+    signs, first, middle = rng.choice([-1, 1], depth), *np.eye(depth)[[0, depth // 2]]
+    w = np.stack([np.ones(depth), signs, first, middle, rng.random(depth), np.zeros(depth)])
     x = np.concatenate([w * scale for scale in (1, -1, 1e15, 1e-15, 1e-30)])
     g = rt.Graph()
     g.output("y", ops.mul_mat(g.constant("w", w), g.input("x", ("n", depth))))
-    error = abs(rt.compile(g, "int16").run(x=x)["y"] - x @ w.T)
+    error = abs(rt.compile(g, precision).run(x=x)["y"] - x @ w.T)
     largest = np.linalg.norm(x, axis=1)[:, None] * np.linalg.norm(w, axis=1)
-    assert (error <= 3e-3 * largest + 1e-20).all()
+    assert (error <= bound * largest + 1e-20).all()
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_integer_sums_are_exact_at_the_ends_of_their_range(target, precision):
+    """Nothing saturates: the kernels give NumPy's int64 sums, to the bit."""
+    g = rt.Graph()
+    g.output("y", ops.mul_mat(g.constant("w", np.ones((70, 96))), g.input("x", ("n", 96))))
+    nodes = specialise(g, precision, choose_target()).nodes()
+    product = next(node for node in nodes if isinstance(node.op, PackedMulMat))
+    panels, rows = product.inputs
+    rng, top = np.random.default_rng(0), 127 if precision == "int8" else 4700
+    w = rng.choice([-top, top], (70, 96), p=[0.1, 0.9]).astype(DTYPES[panels.dtype])
+    x = rng.choice([-top, top], (13, 96), p=[0.1, 0.9])
+
+    g = rt.Graph()
+    quantised = rows.op(g.input("x", ("n", 96)), 1.0)
+    g.output("y", product.op(panels.op(Constant("w", w, panels.dtype)()), quantised))
+    expected = rt.interpret(g, x=x)["y"]
+    if type(product.op) is PackedMulMat:
+        assert (expected == (x + 128 * (rows.dtype == "u8")) @ w.T.astype(np.int64)).all()
+    np.testing.assert_array_equal(rt.compile(g).run(x=x)["y"], expected)
+
+
+def test_samples_keep_huge_channels_from_ruining_int8():
+    rng = np.random.default_rng(0)
+    sizes, offsets = np.ones(256), np.zeros(256)
+    sizes[[3, 200]], offsets[77] = 60, 200
+    w = rng.standard_normal((64, 256)) / np.maximum(sizes, offsets)
+    sample, x = rng.standard_normal((2, 300, 256)) * sizes + offsets
+    g = rt.Graph()
+    g.output("y", ops.mul_mat(g.constant("w", w), g.input("x", ("n", 256))))
+    blind, informed = (
+        (rt.compile(g, "int8", samples=samples).run(x=x)["y"] - x @ w.T).std()
+        for samples in ([], [{"x": sample}])
+    )
+    assert informed < 0.02 * (x @ w.T).std() and informed < blind / 5
 
 
 @pytest.mark.skipif(not shutil.which("nm"), reason="needs nm")

@@ -199,3 +199,20 @@ def test_weights_cut_while_in_use_give_an_error_not_a_crash(folder):
     for task in (model.embed, model.hidden_states):
         with pytest.raises(rt.ModelError, match="changed while in use"):
             task("a")
+
+
+def test_a_builders_own_limits_are_checked_before_native_code_runs(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "table"}))
+
+    @rt.architecture("table")
+    def table(cfg, w, text):
+        x = w.embeddings.word_embeddings.weight[text.ids]
+        return x + w.embeddings.position_embeddings.weight[:"n"]
+
+    with pytest.raises(rt.InputError, match=r"item 1: view at .* n = 202"):
+        rt.load(folder, max_length=300).embed(["a", "a " * 200])
+
+    rt.architecture("table")(lambda *arguments: table(*arguments)[1:])
+    with pytest.raises(rt.ModelError, match=r"must return f32\[n, width\]"):
+        rt.load(folder)

@@ -57,6 +57,9 @@ TWINS = {
     "compare": (lambda x: (x <= 0) & ~(x[0] == x), (X <= 0) & (X[0] != X)),
     "array operand": (lambda x: W[0] / (2 - abs(x) * -1), W[0] / (2 + abs(X))),
     "scale": (lambda x: ops.scale(x, 3), X * 3),
+    "from the end by a length": (lambda x: ops.concat([x * 2, x])[-x.shape[0] :], X),
+    "powers": (lambda x: (x**2 + 1) ** -0.5, (X**2 + 1) ** -0.5),
+    "NumPy's types": (lambda x: ops.cast(x * 3, np.int32), (X * 3).astype(np.int32)),
     "identity": (lambda x: x, X),
     "constant output": (lambda x: constant(W) * 2, W * 2),
 }
@@ -114,7 +117,7 @@ def test_casting_to_integers_saturates(target):
         assert result.tolist() == [-(2**31), -2, 2, 2**31 - 1, 0]
 
 
-@pytest.mark.parametrize("precision", ["f32", "int16"])
+@pytest.mark.parametrize("precision", ["f32", "int16", "int8"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_nan_stays_nan_and_stays_in_its_row(target, precision, poison):
     g = rt.Graph()
@@ -139,6 +142,9 @@ REFUSALS = {
     "i32 ids": lambda x: ops.get_rows(x, x),
     "must be bool": lambda x: ops.where(x, x, x),
     "differ only in axis": lambda x: ops.concat([x, x[:, :3]], 0),
+    "ops.mul_mat": lambda x: x @ W.T,
+    "ops.get_rows": lambda x: x[[0, 1]],
+    "n is not known": lambda x: x / x.shape[0] ** 0.5,
     "not str": lambda x: x + "n",
     "not ndarray": lambda x: ops.soft_max(X),
     "no value while building": lambda x: x if x > 0 else -x,

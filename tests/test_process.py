@@ -138,3 +138,18 @@ def test_memory_levels_off_over_varied_lengths_and_repeated_loads():
     """
     _, second, third = map(int, finish(start(script)))
     assert third - second < 6 << 20
+
+
+def test_programs_may_be_freed_by_the_cycle_collector(monkeypatch):
+    monkeypatch.setenv("MALLOC_PERTURB_", "7")  # Makes glibc spoil freed memory at once.
+    script = """
+        import gc
+        for width in range(1, 30):
+            g = rt.Graph()
+            g.output("y", rt.ops.soft_max(g.input("x", ("n", width))))
+            cycle = [rt.compile(g)]
+            cycle.append(cycle)
+        del cycle
+        print(gc.collect() > 0, (model.embed(texts) == expected).all())
+    """
+    assert finish(start(script)) == ["True", "True"]

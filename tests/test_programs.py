@@ -50,6 +50,35 @@ def test_sliding_window_attention(target):
         np.testing.assert_allclose(result["y"], numpy_attention(x, x, x, 1, visible), atol=1e-5)
 
 
+@pytest.mark.parametrize("window", [None, 20])
+def test_integer_attention(target, window):
+    g = rt.Graph()
+    q, k, v = g.input("q", ("m", 32)), g.input("k", ("n", 32)), g.input("v", ("n", 70))
+    scores = ops.mul_mat(k, q) / math.sqrt(32)
+    if window:
+        scores = ops.where(
+            abs(ops.arange("m")[:, None] - ops.arange("n")) <= window, scores, -math.inf
+        )
+    g.output("y", ops.mul_mat(ops.permute(v), ops.soft_max(scores)))
+    sizes = [(1, 1), (25, 17), (200, 333), (3, 2000)]
+    batch = [{"q": normal(m, 32) * 3, "k": normal(n, 32) + 1, "v": normal(n, 70)} for m, n in sizes]
+    for results in run_guarded(g, batch, "int16"):
+        for (m, n), item, result in zip(sizes, batch, results, strict=True):
+            visible = abs(np.arange(m)[:, None] - np.arange(n)) <= (window or math.inf)
+            np.testing.assert_allclose(
+                result["y"], numpy_attention(*item.values(), 1, visible), atol=3e-3
+            )
+
+
+def test_sizes_that_would_overflow_an_address_are_refused():
+    g = rt.Graph()
+    x = g.input("x", ["n"])
+    square = ops.reshape(x[:, None] * x, -1)
+    g.output("y", ops.sum(ops.reshape(square[:, None] * square, -1)))
+    with pytest.raises(rt.InputError, match="elements with n = 65536"):
+        rt.compile(g).run(x=np.zeros(65536))
+
+
 def decoder():
     g = rt.Graph()
     x, past = g.input("x", ("n", 16)), g.state("cache", ("past", 16))
@@ -139,9 +168,9 @@ def test_empty_batches_and_empty_sequences():
 def test_a_run_too_large_for_memory_is_refused():
     g = rt.Graph()
     x = g.input("x", ["n"])
-    g.output("y", x[:, None, None, None] * x[:, None, None] * x[:, None] * x)
+    g.output("y", x[:, None, None] * x[:, None] * x)
     with pytest.raises(rt.InputError, match="GiB"):
-        rt.compile(g).run(x=np.zeros(70_000))
+        rt.compile(g).run(x=np.zeros(60_000))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from graphrt.cli.options import json_option, output_option, with_model, writing
+from graphrt.cli.options import check_suffix, json_option, output_option, with_model, writing
 from graphrt.graph.sources import Stored
 from graphrt.tasks.model import Model
 
@@ -48,6 +48,7 @@ def info(open_model: Callable[[], Model], as_json: bool) -> None:
 @click.option("--entry", help="Only what this entry point runs: encode, embed or classify.")
 def graph(open_model: Callable[[], Model], output: Path | None, entry: str | None) -> None:
     """Print the graph that a model's builder made, one node to a line."""
+    check_suffix(output)
     built = open_model().graph
     text = str(built.select(entry) if entry else built)
     with writing(output) as file:

@@ -18,6 +18,7 @@ from graphrt.tasks.model import load
 
 Command = Callable[..., None]
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+_OTHER_FORMATS = (".npy", ".npz", ".html", ".dot", ".svg", ".png", ".msgpack")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON Lines.")
 output_option = click.option(
@@ -70,10 +71,8 @@ def with_texts(command: Command) -> Command:
             raise click.UsageError(f"{output} is the input; writing to it would lose the texts")
         if output and not output.parent.is_dir():
             raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
-        if output and output.suffix.lower() in (".jsonl", ".ndjson"):
+        if output and output.suffix.lower() == ".jsonl":
             rest["as_json"] = True
-        elif output and output.suffix.lower() in _TABLES:
-            raise click.UsageError(f"cannot write {output.suffix}; use .jsonl, or plain text")
         command(texts=list(prompts) or _read_lines(file or Path("-")), output=output, **rest)
 
     return run
@@ -85,9 +84,20 @@ def _read_lines(path: Path) -> list[str]:
         raise InputError(f"{name} looks like a table; give plain text, one text to a line")
     try:
         with click.open_file(path, encoding="utf-8-sig") as file:
-            return [line.rstrip("\r\n") for line in file if line.strip()]
+            lines = [line.rstrip("\r\n") for line in file]
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 ({error.reason}); save it as UTF-8") from None
+    texts = [line for line in lines if line.strip()]
+    if len(texts) < len(lines) or not texts:
+        click.echo(f"graphrt: {name} has {len(texts)} texts in {len(lines)} lines", err=True)
+    return texts
+
+
+def check_suffix(output: Path | None, *written: str) -> None:
+    """Refuse a name that promises a format which the command would not write."""
+    if output and output.suffix.lower() in set(_TABLES + _OTHER_FORMATS) - set(written):
+        choices = ", ".join([*written, "plain text"])
+        raise click.UsageError(f"cannot write {output.suffix}; this command writes {choices}")
 
 
 @contextmanager

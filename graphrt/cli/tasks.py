@@ -11,7 +11,7 @@ from typing import Any
 import click
 import numpy as np
 
-from graphrt.cli.options import json_option, with_model, with_texts, writing
+from graphrt.cli.options import check_suffix, json_option, with_model, with_texts, writing
 from graphrt.files import replacing
 from graphrt.formats.sentence import POOLING_MODES
 from graphrt.tasks.model import Model
@@ -37,6 +37,7 @@ def embed(
 
     Writes a line of numbers for each text or, with -o FILE.npy, one array.
     """
+    check_suffix(output, ".npy", ".jsonl")
     as_array = output is not None and output.suffix.lower() == ".npy"
     if as_array and as_json:
         raise click.UsageError("--json cannot be written to a .npy file")
@@ -62,6 +63,7 @@ def classify(
     open_model: Callable[[], Model], texts: list[str], output: Path | None, as_json: bool
 ) -> None:
     """Give each text's most likely label, and its score."""
+    check_suffix(output, ".jsonl")
     results = open_model().classify(texts)
     with writing(output) as file:
         for text, result in zip(texts, results, strict=True):

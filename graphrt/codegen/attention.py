@@ -118,7 +118,7 @@ def _blocks(frame: Frame, group: ProductGroup, operands: list[Panels]) -> Iterat
     rows = k.index(frame.size(group.product.shape[-2]))
     blocks = (rows + (_BLOCK_ROWS - 1)) // _BLOCK_ROWS
     staged = k.var(-1)
-    with frame.share(blocks * frame.size(product(stack_shape))) as piece:
+    with k.loop(*frame.share(blocks * frame.size(product(stack_shape)))) as piece:
         matrix, first = piece // blocks, piece % blocks * _BLOCK_ROWS
         stack = frame.unravel(matrix, stack_shape)
         with k.when(matrix.differs(staged.value)):

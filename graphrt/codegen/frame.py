@@ -78,13 +78,11 @@ class Frame:
         yield
         self.memory = before
 
-    @contextmanager
-    def share(self, count: Count) -> Iterator[Value]:
-        """Loop over this part's share of `count` pieces of work."""
+    def share(self, count: Count) -> tuple[Value, Value]:
+        """The range of `count` pieces of work that falls to this part."""
         parts = self.batch.job[abi.PARTS]
         part = (self._part + self._sequence) % parts  # Rotated, so that remainders spread out.
-        with self.k.loop(part * count // parts, (part + 1) * count // parts) as piece:
-            yield piece
+        return part * count // parts, (part + 1) * count // parts
 
     def size(self, dim: Dim) -> Count:
         return evaluate(dim, self._lengths)

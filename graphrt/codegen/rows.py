@@ -18,7 +18,7 @@ from graphrt.simd.values import Value
 
 def emit_rows(frame: Frame, group: RowGroup) -> None:
     shape, kept = group.root.shape[:-1], _worth_keeping(group)
-    with frame.sequences(), frame.share(frame.size(product(shape))) as number:
+    with frame.sequences(), frame.k.loop(*frame.share(frame.size(product(shape)))) as number:
         outer = frame.unravel(number, shape)
         for node in group.nodes:
             if node in group.aligned:

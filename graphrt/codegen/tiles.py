@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from graphrt.simd.kernel import Kernel
-from graphrt.simd.values import Count, Pointer, Ramp
+from graphrt.simd.values import BITS, Count, Pointer, Ramp, Value
 
 
 class Matrix(NamedTuple):
@@ -24,6 +24,15 @@ class Panel(NamedTuple):
     words: Pointer
     depth: Count
     vectors: Count
+    paired: int = 0  # How many of the vectors go by `PairedMulMat`'s identity.
+
+    @property
+    def spans(self) -> int:
+        """How many runs of the depth a tile goes along, side by side."""
+        return 2 if self.paired else 1
+
+    def step_bytes(self, k: Kernel) -> Count:
+        return BITS[self.words.dtype] // 8 * k.target.lanes * self.vectors
 
 
 class Prefetch(NamedTuple):
@@ -58,15 +67,16 @@ def multiply(
                         k,
                         dtype,
                         [a + (top + r) * a_stride for r in range(height)],
-                        Panel(words, depth, width),
+                        Panel(words, depth, width, panel.paired),
                         [out + (top + r) * out_stride for r in range(height)],
                         Prefetch(*ahead) if ahead else None,
                     )
 
     parameters = ["i32*", "i64", "i64", f"{panel.words.dtype}*", "i64", "i64", "i32*", "i64"]
     parameters += ["u8*", "i64"] if prefetch else []
-    name = f"multiply_{dtype}_{panel.words.dtype}_{fixed or 'any'}{'_ahead' if prefetch else ''}"
-    k.call(k.module.define(name, parameters, body), *a, rows, *panel, *out, *(prefetch or ()))
+    variant = [dtype, panel.words.dtype, fixed or "any", panel.paired, *["ahead"] * bool(prefetch)]
+    name = "_".join(map(str, ["multiply", *variant]))
+    k.call(k.module.define(name, parameters, body), *a, rows, *panel[:3], *out, *(prefetch or ()))
 
 
 def _tile(
@@ -82,17 +92,30 @@ def _tile(
     width = panel.vectors * k.target.lanes
     columns = [Ramp(k, first) for first in range(0, width, k.target.lanes)]
     sums = [[k.var(k.zeros(sum_type(dtype))) for _ in columns] for _ in rows]
-    with k.loop(panel.depth) as step:
-        # Loaded once and used by every row, so arithmetic outweighs memory traffic.
+
+    def weights_at(step: Value) -> list[Value]:
         weights = [(panel.words + step * width)[column] for column in columns]
-        if panel.words.dtype == "i16":  # Half-words: byte weights for 16-bit rows.
-            weights = [weight.bits("i8").to("i16") for weight in weights]
+        halved = panel.words.dtype == "i16"  # Byte weights for 16-bit rows.
+        return [weight.bits("i8").to("i16") for weight in weights] if halved else weights
+
+    spans, step_bytes = panel.spans, panel.step_bytes(k)
+    with k.loop(length := panel.depth // spans) as first:
+        steps = [first + span * length for span in range(spans)]
+        # Loaded once and used by every row, so arithmetic outweighs memory traffic.
+        weights = list(zip(*map(weights_at, steps), strict=True))
         if prefetch:
-            (prefetch.start + step * prefetch.pace).prefetch()
+            for span in range(spans):
+                offset: Count = span * length * step_bytes + first * prefetch.pace
+                (prefetch.start + offset).prefetch()
         for row, totals in zip(rows, sums, strict=True):
-            word = row.cast(sum_type(dtype))[step].splat(k.target.lanes)
-            for weight, total in zip(weights, totals, strict=True):
-                total.value = k.dot(dtype, total.value, word, weight)
+            words = [row.cast(sum_type(dtype))[step].splat(k.target.lanes) for step in steps]
+            for vector, (total, ws) in enumerate(zip(totals, weights, strict=True)):
+                factors = list(zip(words, ws, strict=True))
+                if vector < panel.paired:
+                    (x0, w0), (x1, w1) = ([v.bits(dtype) for v in pair] for pair in factors)
+                    factors = [(x0 + w1, x1 + w0)]
+                for a, b in factors:
+                    total.value = k.dot(dtype, total.value, a, b)
     for row, totals in zip(out, sums, strict=True):
         for column, total in zip(columns, totals, strict=True):
             row[column] = total.value.bits("i32")

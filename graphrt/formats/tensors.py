@@ -18,6 +18,7 @@ from graphrt.formats.settings import Settings, reading
 
 _NUMPY_TYPES = {"f32": "<f4", "f16": "<f2", "bf16": "<u2"}
 _LEGACY_NAMES = {"gamma": "weight", "beta": "bias"}
+_WORTH_RELEASING = 128 << 20
 
 
 class Stored(NamedTuple):
@@ -67,6 +68,11 @@ class Tensors(Mapping[str, Stored]):
         for file in self._files:
             file.verify()
 
+    def release(self) -> None:
+        """Stop counting what has been read as this process's memory. It stays readable."""
+        for file in self._files:
+            file.release()
+
 
 class _MappedFile:
     def __init__(self, path: Path) -> None:
@@ -100,6 +106,10 @@ class _MappedFile:
     def verify(self) -> None:
         if self._state() != self._opened_as:
             raise ModelError(f"{self.path} was changed while in use; load the model again")
+
+    def release(self) -> None:
+        if len(self._map) > _WORTH_RELEASING and hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)
 
     def _state(self) -> tuple[int, int]:
         # Not the change time: deleting or renaming a file moves that, and harms no map.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphrt.errors import GraphError
-from graphrt.graph.op import Array
+from graphrt.graph.op import Array, as_dtype
 from graphrt.graph.sizes import Size, as_shape
 from graphrt.graph.sources import Input, Parameter, Source, State, constant
 from graphrt.graph.tensor import Tensor, ancestry
@@ -27,11 +27,11 @@ class Graph:
 
     def input(self, name: str, shape: Iterable[int | str | Size], dtype: str = "f32") -> Tensor:
         """An array given for each sequence. A string in the shape names a length."""
-        return self.declare(Input(name, as_shape(shape), dtype))
+        return self.declare(Input(name, as_shape(shape), as_dtype(dtype)))
 
     def state(self, name: str, shape: Iterable[int | str | Size], dtype: str = "f32") -> Tensor:
         """An array that each sequence keeps between runs; `update` gives its next value."""
-        return self.declare(State(name, as_shape(shape), dtype))
+        return self.declare(State(name, as_shape(shape), as_dtype(dtype)))
 
     def constant(self, name: str, array: Any) -> Tensor:
         """Fixed numbers, which the compiler may fold and pack."""
@@ -80,7 +80,7 @@ class Graph:
 
     def select(self, entry: str | None) -> Graph:
         """The part that one entry point runs; all of the graph for None."""
-        if entry is not None and entry not in self.entries:
+        if entry not in (None, *self.entries):
             raise GraphError(f"there is no entry {entry!r}; the graph has {list(self.entries)}")
         names = self.outputs if entry is None else self.entries[entry]
         if not names:
@@ -146,6 +146,12 @@ class Graph:
         from graphrt.graph.saved import load
 
         return load(path)
+
+
+def check_graph(graph: Any) -> Graph:
+    if not isinstance(graph, Graph):
+        raise GraphError(f"a Graph is needed here, not {type(graph).__name__}")
+    return graph
 
 
 def _check_new(name: str, taken: Mapping[str, object]) -> None:

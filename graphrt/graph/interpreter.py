@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.graph.graph import Graph
+from graphrt.errors import InputError
+from graphrt.graph.graph import Graph, check_graph
 from graphrt.graph.op import DTYPES, Array
 from graphrt.graph.signature import Signature
 from graphrt.graph.sources import Input
@@ -16,8 +17,11 @@ from graphrt.graph.tensor import Tensor, ancestry
 
 def interpret(graph: Graph, /, **inputs: Any) -> dict[str, Array]:
     """The graph's outputs for one sequence. State goes in and comes out by name."""
-    graph = graph.select(None)
-    arrays, lengths = Signature.of(graph).bind(inputs)
+    graph = check_graph(graph).select(None)
+    signature = Signature.of(graph)
+    arrays, lengths = signature.bind(inputs)
+    if problem := signature.unmet(lengths):
+        raise InputError(problem)
     results = dict(compute(graph.outputs.values(), arrays, lengths))
     return {name: results[tensor].copy() for name, tensor in graph.outputs.items()}
 

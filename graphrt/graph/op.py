@@ -30,6 +30,12 @@ DTYPES: dict[str, np.dtype[Any]] = {
 COMPUTED = ("f32", "i32", "bool")  # The other types only hold weights or quantised rows.
 
 
+def as_dtype(dtype: Any) -> Any:
+    """A NumPy type by its name here. Anything else is left for a type rule to judge."""
+    name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype)
+    return {DTYPES[ours].name: ours for ours in COMPUTED}.get(name, dtype)
+
+
 class Varies(enum.IntEnum):
     """How often a tensor's numbers change."""
 

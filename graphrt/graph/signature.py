@@ -11,9 +11,11 @@ import numpy as np
 from graphrt.errors import InputError
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import DTYPES, Array, Type
-from graphrt.graph.sizes import Dim, Size, evaluate, names_in, spell
+from graphrt.graph.sizes import Dim, Size, evaluate, names_in, product, spell, terms
 from graphrt.graph.sources import convert
 from graphrt.graph.tensor import ancestry
+
+_MOST_ELEMENTS = 2**48  # Far past any memory, and far from overflowing an address.
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Signature:
     unused: list[str]  # Inputs that only other entry points read.
     lengths: list[str]
     requirements: dict[Size, str]  # Sizes that must not be negative, and who says so.
+    squares: set[Dim]  # Sizes that grow faster than the inputs do.
 
     @staticmethod
     def of(graph: Graph) -> Signature:
@@ -45,6 +48,11 @@ class Signature:
                 for node in reversed(nodes)
                 for size in node.requires
                 if isinstance(size, Size)
+            },
+            {
+                size
+                for size in map(product, {node.shape for node in nodes})
+                if len(terms(size)[0][0]) > 1
             },
         )
 
@@ -72,13 +80,17 @@ class Signature:
                     f"{spell(wanted.shape)}{_where(lengths, wanted.shape)}"
                 )
             arrays[name] = array
-        self.check(lengths)
         return arrays, lengths
 
-    def check(self, lengths: Mapping[str, int]) -> None:
+    def unmet(self, lengths: Mapping[str, int]) -> str | None:
+        """Why the graph cannot run with these lengths, if it cannot."""
         for size, who in self.requirements.items():
             if evaluate(size, lengths) < 0:
-                raise InputError(f"{who} needs {size} >= 0, which fails{_where(lengths, size)}")
+                return f"{who} needs {size} >= 0, which fails{_where(lengths, size)}"
+        for square in self.squares:
+            if (count := evaluate(square, lengths)) > _MOST_ELEMENTS:
+                return f"a tensor would have {count:.1e} elements{_where(lengths, square)}"
+        return None
 
 
 def _where(lengths: Mapping[str, int], sizes: object) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections import Counter
@@ -44,13 +45,24 @@ class Size:
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
 
+    def _refuse(self, other: object = None) -> Any:
+        if hasattr(other, "op"):  # A tensor, which knows what to do with a length.
+            return NotImplemented
+        raise GraphError(f"{self} is not known while building; ops.cont makes a tensor of it")
+
+    __float__ = __pow__ = __truediv__ = __rtruediv__ = __floordiv__ = __lt__ = __gt__ = _refuse
+
     def __eq__(self, other: object) -> bool:
         return self.terms == other.terms if isinstance(other, Size) else repr(self) == other
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        return hash(self._text)
 
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         text = ""
         for names, count in self.terms:
             factors = names if names and abs(count) == 1 else (str(abs(count)), *names)
@@ -111,8 +123,13 @@ def evaluate(dim: Dim, lengths: Mapping[str, T]) -> T | int:
     """The size for given lengths, which may be numbers or a kernel's run-time values."""
     if isinstance(dim, int):
         return dim
-    factors: Mapping[str, Any] = lengths
-    return sum(math.prod((factors[n] for n in names), start=count) for names, count in dim.terms)
+    total: Any = 0
+    for names, count in dim.terms:
+        term: Any = count
+        for name in names:
+            term = term * lengths[name]
+        total = total + term
+    return total  # type: ignore[no-any-return]
 
 
 def factor(dim: Dim) -> tuple[int, Dim]:

@@ -91,6 +91,18 @@ class Tensor:
     def __invert__(self) -> Tensor:
         return REGISTRY["logical_not"]()(self)
 
+    def __pow__(self, exponent: Any) -> Tensor:
+        if exponent in (0.5, -0.5) or exponent in range(-16, 0):
+            return REGISTRY["sqrt"]()(self) if exponent == 0.5 else 1 / self**-exponent
+        if exponent not in range(1, 17):
+            raise GraphError(f"{self} ** {exponent!r} at {_caller()}: use ops.exp and ops.log")
+        return self if exponent == 1 else self * self ** (exponent - 1)
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise GraphError(f"{self} @ ... at {_caller()}: write x @ w.T as ops.mul_mat(w, x)")
+
+    __rmatmul__ = __matmul__
+
     def __getitem__(self, index: Any) -> Tensor:
         view: Any = REGISTRY["view"]
         return view.of(self, index)  # type: ignore[no-any-return]

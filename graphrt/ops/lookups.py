@@ -21,7 +21,7 @@ from graphrt.ops.kinds import (
     check_axis,
     replaced,
 )
-from graphrt.ops.numbers import promote
+from graphrt.ops.numbers import promote, tensor_or_number
 
 if TYPE_CHECKING:
     from graphrt.simd.values import Value
@@ -129,12 +129,12 @@ class Concat(Indexed):
 
 def get_rows(table: Tensor, ids: Tensor) -> Tensor:
     """`table[ids]`. An id outside the table, or below zero, is an error when the graph runs."""
-    return GetRows()(table, ids)
+    return GetRows()(tensor_or_number(table), tensor_or_number(ids))
 
 
 def gather(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     """NumPy's `take_along_axis`. An index outside the axis is an error when the graph runs."""
-    return Gather(check_axis("gather", x, axis))(x, indices)
+    return Gather(check_axis("gather", x, axis))(x, tensor_or_number(indices))
 
 
 def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphrt.errors import GraphError
-from graphrt.graph.op import COMPUTED, Array, Type, op
+from graphrt.graph.op import COMPUTED, Array, Type, as_dtype, op
 from graphrt.graph.sizes import Dim, Size, as_dim, fixed
 from graphrt.graph.sources import constant
 from graphrt.graph.tensor import Tensor
@@ -124,6 +124,7 @@ def arange(start: int | str | Size, stop: int | str | Size | None = None, step: 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
     """`x` as "f32", "i32" or "bool"."""
+    dtype = as_dtype(dtype)
     return x if check_tensor("cast", x).dtype == dtype else Cast(dtype)(x)
 
 
@@ -132,7 +133,7 @@ def promote(operands: Sequence[Any], allowed: Sequence[str]) -> list[Any]:
 
     If there is none they are passed on as they are, for the op's type rule to refuse.
     """
-    items = [_tensor_or_number(operand) for operand in operands]
+    items = [tensor_or_number(operand) for operand in operands]
     kinds = [_dtype(item) for item in items]
     for dtype in allowed:
         if all(kind in COMPUTED[COMPUTED.index(dtype) :] for kind in kinds):
@@ -143,7 +144,7 @@ def promote(operands: Sequence[Any], allowed: Sequence[str]) -> list[Any]:
     ]
 
 
-def _tensor_or_number(operand: Any) -> Any:
+def tensor_or_number(operand: Any) -> Any:
     if isinstance(operand, np.generic):
         return operand.item()
     return constant("array", operand)() if isinstance(operand, np.ndarray) else operand

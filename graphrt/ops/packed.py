@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+import operator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -46,16 +48,59 @@ class Pack(Op):
 
 @op("packed_mul_mat", version=None)
 class PackedMulMat(Product):
-    """`mul_mat` on packed weights. Integer sums are exact, and then rounded to f32."""
+    """`mul_mat` on packed weights. Integers give exact sums, modulo 2**32."""
 
     columns: int
 
     def infer(self, panels: Tensor, x: Tensor) -> Type:
-        return Type((*x.shape[:-1], self.columns), "f32")
+        return Type((*x.shape[:-1], self.columns), "f32" if x.dtype == "f32" else "i32")
 
     def reference(self, panels: Array, x: Array) -> Any:
-        w = panels.swapaxes(1, 2).reshape(-1, x.shape[-1])[: self.columns]
-        return x.astype(np.float64) @ w.T.astype(np.float64)
+        sums = x.astype(np.float64) @ self.unpacked(panels).T.astype(np.float64)
+        return sums if x.dtype == np.float32 else sums.astype(np.int64)
+
+    def unpacked(self, panels: Array) -> Array:
+        return panels.swapaxes(1, 2).reshape(len(panels) * panels.shape[2], -1)[: self.columns]
+
+
+@op("paired_mul_mat", version=None)
+class PairedMulMat(PackedMulMat):
+    """Trades multiplications for additions, by Winograd's identity of 1968:
+
+        x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
+
+    Here 0 and 1 are the halves of a row. This op gives the first term, for the first PAIRED of
+    every PAIRED + 1 vectors of columns, which keeps two multipliers and two adders all busy. The
+    others are each one `half_product`. The sums in brackets must fit in int16.
+    """
+
+    lanes: int
+    PAIRED: ClassVar[int] = 2
+
+    def paired_columns(self) -> Array:
+        return np.arange(self.columns) // self.lanes % (self.PAIRED + 1) < self.PAIRED
+
+    def reference(self, panels: Array, x: Array) -> Any:
+        of_rows, of_columns = map(HalfProduct().reference, (x, self.unpacked(panels)))
+        return super().reference(panels, x) + (of_rows + of_columns.T[0]) * self.paired_columns()
+
+
+@op("half_product", version=None)
+class HalfProduct(RowOp):
+    """The dot product of each integer row's two halves."""
+
+    rereads = False
+
+    def infer(self, x: Tensor) -> Type:
+        return Type((*x.shape[:-1], 1), "i32")
+
+    def reference(self, x: Array) -> Any:
+        return np.einsum("...i,...i", *np.split(x, 2, axis=-1), dtype=np.int64)[..., None]
+
+    def emit(self, k: Kernel, x: Row) -> Value:
+        half = x.size // 2
+        terms = replace(x, size=half, at=lambda i: x[i].to("i32") * x[i + half].to("i32"))
+        return terms.fold(operator.add, k.typed(0, "i32"))
 
 
 @op("quantize", version=None)
@@ -80,7 +125,7 @@ class RowTotal(Op):
     """The sum of each row of constant integers."""
 
     def infer(self, w: Tensor) -> Type:
-        return Type(w.shape[:-1], "f32")
+        return Type(w.shape[:-1], "i32")
 
     def reference(self, w: Array) -> Any:
         return w.sum(axis=-1, dtype=np.int32)
@@ -104,19 +149,31 @@ class Magnitude(RowOp):
 
 @op("hadamard", version=None)
 class Hadamard(RowOp):
-    """The unnormalised Walsh-Hadamard transform of each run of `size` elements."""
+    """The unnormalised Walsh-Hadamard transform of each run of `size` elements.
+
+    It mixes only those that are a multiple of `gap` apart.
+    """
 
     size: int
+    gap: int
     rereads = False
 
+    @property
+    def points(self) -> int:
+        return self.size // self.gap
+
     def reference(self, x: Array) -> Any:
-        doubling = [np.array([[1, 1], [1, -1]], np.float32)] * (self.size.bit_length() - 1)
-        return (x.reshape(-1, self.size) @ functools.reduce(np.kron, doubling)).reshape(x.shape)
+        doubling = [np.array([[1, 1], [1, -1]], np.float32)] * (self.points.bit_length() - 1)
+        matrix = functools.reduce(np.kron, doubling)
+        if self.gap == 1:  # One large product is far faster than a stack of tiny ones.
+            return (x.reshape(-1, self.size) @ matrix).reshape(x.shape)
+        return (matrix @ x.reshape(-1, self.points, self.gap)).reshape(x.shape)
 
     def emit(self, k: Kernel, x: Row) -> Row:
         out = x.reserve()
         with k.loop(0, x.size, self.size) as start:
             places = [k.ramp(start + offset) for offset in range(0, self.size, k.target.lanes)]
-            for place, vector in zip(places, k.hadamard([x[at] for at in places]), strict=True):
+            mixed = k.hadamard([x[place] for place in places], self.gap)
+            for place, vector in zip(places, mixed, strict=True):
                 out[place] = vector
         return x.held_in(out)

@@ -10,7 +10,18 @@ import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, Type, op
-from graphrt.graph.sizes import Dim, Shape, Size, as_dim, as_shape, factor, fixed, product, spell
+from graphrt.graph.sizes import (
+    Dim,
+    Shape,
+    Size,
+    as_dim,
+    as_shape,
+    factor,
+    fixed,
+    product,
+    spell,
+    terms,
+)
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import (
     Indexed,
@@ -193,9 +204,13 @@ def _span(x: Tensor, dim: Dim, item: Any) -> tuple[Dim, Dim, int]:
     """The size, start and step that one index takes from an axis."""
 
     def place(bound: Any, default: Dim) -> Dim:
-        given = default if bound is None else as_dim(bound)
-        return dim + given if bound is not None and isinstance(given, int) and given < 0 else given
+        if bound is None:
+            return default
+        given = as_dim(bound)
+        return dim + given if all(count < 0 for _, count in terms(given)) else given
 
+    if isinstance(item, bool | list | np.ndarray | Tensor):
+        raise GraphError(f"view({x.type}) takes numbers and slices; use ops.get_rows or ops.gather")
     if not isinstance(item, slice):
         return 1, place(item, 0), 1
     step = 1 if item.step is None else as_dim(item.step)
@@ -219,8 +234,9 @@ def view(x: Tensor, index: Any) -> Tensor:
     return View.of(x, index)
 
 
-def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """NumPy's `transpose`."""
+def permute(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """NumPy's `transpose`; with no axes, it reverses them."""
+    axes = range(check_tensor("permute", x).ndim)[::-1] if axes is None else axes
     return Permute(tuple(check_axis("permute", x, axis) for axis in axes))(x)
 
 

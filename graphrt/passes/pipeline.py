@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from graphrt.graph.graph import Graph
 from graphrt.passes.fuse import separate_outputs
 from graphrt.passes.merge import merge_products
-from graphrt.passes.precision import Moments, pack_weights
+from graphrt.passes.precision import Profile, pack_weights
 from graphrt.passes.prune import prune_rows
 from graphrt.passes.simplify import contract, fold_offsets, fold_scales, tidy
 from graphrt.simd.targets import Target
@@ -22,10 +22,10 @@ def simplify(graph: Graph) -> Graph:
 
 
 def specialise(
-    graph: Graph, precision: str, target: Target, moments: Mapping[str, Moments] = {}
+    graph: Graph, precision: str, target: Target, profiles: Mapping[str, Profile] = {}
 ) -> Graph:
     """A simplified graph, made ready to fuse."""
-    graph = pack_weights(graph, precision, target, moments)
+    graph = pack_weights(graph, precision, target, profiles)
     graph = fold_offsets(graph)
     graph = contract(graph)
     return separate_outputs(graph)

@@ -22,9 +22,11 @@ from graphrt.graph.tensor import Tensor
 from graphrt.ops.packed import (
     ZERO_POINTS,
     Hadamard,
+    HalfProduct,
     Magnitude,
     Pack,
     PackedMulMat,
+    PairedMulMat,
     Quantize,
     RowTotal,
     word_size,
@@ -38,11 +40,11 @@ _TINY = 2.0**-126  # Squares below this may vanish from an f32 sum.
 _DEEPEST_INT8 = 2**31 // (255 * 127) - 32  # Past this, a sum of bytes could leave int32.
 
 
-class Moments(NamedTuple):
-    """Of each channel of a product's rows, over some sample."""
+class Profile(NamedTuple):
+    """What each channel of a product's rows was like, over some sample."""
 
     mean: Array
-    variance: Array
+    reach: Array  # The greatest distance from the mean.
 
 
 def resolve_precision(precision: str, target: Target) -> str:
@@ -60,18 +62,19 @@ def has_constant_weights(node: Tensor) -> bool:
     return w.ndim == 2 and w.varies is Varies.NEVER and x.varies is Varies.BY_SEQUENCE
 
 
-def suits_int8(node: Tensor) -> bool:
-    """Heads have one row per sequence: int8 would save little there, and nothing averages it out."""
-    if not has_constant_weights(node):
-        return False
-    x = node.inputs[1]
-    return product(x.shape[:-1]) != 1 and fixed(x.shape[-1]) <= _DEEPEST_INT8
+def has_many_rows(x: Tensor) -> bool:
+    """Heads have one row per sequence: too few to learn from, and too few to be worth int8."""
+    return product(x.shape[:-1]) != 1
+
+
+def _suits_int8(x: Tensor) -> bool:
+    return has_many_rows(x) and fixed(x.shape[-1]) <= _DEEPEST_INT8
 
 
 def pack_weights(
-    graph: Graph, precision: str, target: Target, moments: Mapping[str, Moments]
+    graph: Graph, precision: str, target: Target, profiles: Mapping[str, Profile]
 ) -> Graph:
-    """`moments` are by the key of a product's rows. int8 works without them, less faithfully."""
+    """`profiles` are by the key of a product's rows. Without them, integers are less faithful."""
 
     def rule(node: Tensor, new: Rebuilt) -> Tensor | None:
         if not has_constant_weights(node):
@@ -79,9 +82,21 @@ def pack_weights(
         w, x = (new[operand] for operand in node.inputs)
         if precision == "f32":
             return _packed(w, x, target)
-        if precision == "int8" and suits_int8(node):
-            return _int8(w, x, target, moments.get(node.inputs[1].key))
-        return _int16(w, x, target)
+        seen = profiles.get(node.inputs[1].key)
+        if precision == "int8" and _suits_int8(x):
+            # Random signs, so that the rotation cannot pile like-signed channels into one.
+            signs = np.random.RandomState(0).choice([-1.0, 1.0], fixed(w.shape[1]))
+            integer, factors = _int8, constant("signs", signs)()
+        elif seen:
+            integer, factors = _int16, ops.cont(1.0)
+        else:
+            return _int16(w, x, target)
+        if not seen:
+            return integer(w * factors, x * factors, target)
+        # A few huge channels would take all the bits. Two exact rewrites even them out. Centre:
+        # a channel's usual value goes round the integer product, in f32. Balance: see below.
+        mean, factors = constant("mean", seen.mean)(), factors * _balance(w, seen)
+        return integer(w / factors, x * factors + -mean * factors, target) + ops.mul_mat(w, mean)
 
     return rewrite(graph, rule)
 
@@ -91,43 +106,67 @@ def _packed(w: Tensor, x: Tensor, target: Target) -> Tensor:
 
 
 def _int16(w: Tensor, x: Tensor, target: Target) -> Tensor:
-    w, x = _padded(w, 2), _padded(x, 2)
-    row_length, weight_length = int16_lengths(fixed(w.shape[1]))
-    x_step = _length(x) * (1 / row_length)
-    w_step = ops.maximum(_length(w) / weight_length, Magnitude()(w) / 32766)
-    sums = _packed(Quantize("i16")(w, 1 / w_step), Quantize("i16")(x, 1 / x_step), target)
+    if target.pairs:
+        # Pairing adds an element of each, and that too must fit in int16. The cheap stages of a
+        # rotation, those between whole vectors, bring the largest elements down to make room.
+        w, x = _rotated(w, x, gap=target.lanes)
+        x_limit, w_limit = 20000, 12766
+    else:
+        w, x = _padded(w, 2), _padded(x, 2)
+        x_limit = w_limit = 32766
+    x_length, w_length = int16_lengths(fixed(w.shape[1]))
+    x_step, w_step = _step(x, x_length, x_limit), _step(w, w_length, w_limit)
+    w, x = Quantize("i16")(w, 1 / w_step), Quantize("i16")(x, 1 / x_step)
+    sums = _paired(w, x, target) if target.pairs else _packed(w, x, target)
     return sums * x_step * w_step[:, 0]
+
+
+def _paired(w: Tensor, x: Tensor, target: Target) -> Tensor:
+    product = PairedMulMat(fixed(w.shape[0]), target.lanes)
+    panels = Pack((product.PAIRED + 1) * target.lanes, word_size(x.dtype))(w)
+    paired, of_rows, of_columns = product.paired_columns(), HalfProduct()(x), HalfProduct()(w)[:, 0]
+    sums = product(panels, x)
+    return ops.where(paired, sums - of_rows - of_columns, sums)
 
 
 def int16_lengths(depth: int) -> tuple[float, float]:
     """The Euclidean lengths to scale activation and weight rows to, so that no sum can overflow.
 
-    By Cauchy-Schwarz, a dot product and each of its partial sums is at most the product of the
-    two rows' lengths. A row can come out longer than intended in two ways: its f32 length is off
-    by a factor under `drift`, and rounding moves it by at most sqrt(depth) / 2.
+    By Cauchy-Schwarz, a dot product is at most the product of the two rows' lengths. A row can come
+    out longer than intended in two ways: its f32 length is off by a factor under `drift`, and
+    rounding moves it by at most sqrt(depth) / 2. The weights get the larger share, because their
+    errors are the same for every token and so do not average out.
     """
     drift, rounding = 1 + (depth + 16) * 2.0**-24, math.sqrt(depth) / 2
-    row_length = 32766 / drift  # All of it may lie in one element.
-    weight_length = ((2**31 - 1) / (32766 + rounding) - rounding) / drift
-    return row_length, weight_length
+    return 32766 / drift, ((2**31 - 1) / (32766 + rounding) - rounding) / drift
 
 
-def _int8(w: Tensor, x: Tensor, target: Target, moments: Moments | None) -> Tensor:
-    """A few huge channels would ruin per-row int8. Three exact rewrites first even them out."""
-    depth = fixed(w.shape[1])
-    factors = constant("signs", np.random.RandomState(0).choice([-1.0, 1.0], depth))()
-    if moments:
-        # Centre: the usual value of each channel goes round the integer product, in f32.
-        mean = constant("mean", moments.mean[None])()
-        usual = ops.mul_mat(w, mean)[0]
-        # Balance: a channel's size is shared evenly between the rows and the weights.
-        spread = _floored(constant("variance", moments.variance)())
-        factors *= ops.sqrt(ops.sqrt(_floored(ops.mean(w * w, axis=0)) / spread))
-    # Rotate: each channel is smeared over its neighbours, with random signs so that none cancel.
-    x = _padded(x * factors + -mean[0] * factors if moments else x * factors, 32)
-    size = math.gcd(fixed(x.shape[-1]), 128)
-    x, w = Hadamard(size)(x), Hadamard(size)(_padded(w / (factors * size), 32))
+def _step(x: Tensor, length: float, limit: int) -> Tensor:
+    """The unit in which each row is at most `length` long, with no element over `limit`."""
+    squares = ops.sum(x * x, axis=-1, keepdims=True) + fixed(x.shape[-1]) * _TINY
+    step = ops.sqrt(squares) * (1 / length)
+    return step if length < limit else ops.maximum(step, Magnitude()(x) * (1 / limit))
 
+
+def _balance(w: Tensor, seen: Profile) -> Tensor:
+    """Factors that share each channel's size evenly between the rows and the weights.
+
+    They go by extremes: the few tokens that have them are those that all others attend to.
+    """
+    of_rows = _floored(constant("reach", seen.reach**2)())
+    of_weights = _floored(ops.sqrt(ops.mean((w * w) ** 2, axis=0)))
+    return ops.sqrt(ops.sqrt(of_weights / of_rows))
+
+
+def _rotated(w: Tensor, x: Tensor, gap: int = 1) -> tuple[Tensor, Tensor]:
+    """Smear each channel over its neighbours. The product stays the same."""
+    w, x = _padded(w, 32), _padded(x, 32)
+    rotate = Hadamard(math.gcd(fixed(x.shape[-1]), 128), gap)
+    return rotate(w * (1 / rotate.points)), rotate(x)
+
+
+def _int8(w: Tensor, x: Tensor, target: Target) -> Tensor:
+    w, x = _rotated(w, x)
     # Without a byte product that cannot saturate, the weights are widened and rows use 16 bits.
     dtype = next((dtype for dtype in ("u8", "i8") if dtype in target.dots), "i16")
     largest = 127 if dtype != "i16" else min(32767, 2**31 // (127 * fixed(x.shape[-1])) - 1)
@@ -136,18 +175,12 @@ def _int8(w: Tensor, x: Tensor, target: Target, moments: Moments | None) -> Tens
     sums = _packed(w, Quantize(dtype)(x, 1 / x_step), target)
     if dtype in ZERO_POINTS:
         sums -= RowTotal()(w) * ZERO_POINTS[dtype]
-    result = sums * x_step * w_step[:, 0]
-    return result + usual if moments else result
+    return sums * x_step * w_step[:, 0]
 
 
 def _floored(power: Tensor) -> Tensor:
     """Relative to the average. A channel that was quiet in a short sample may not stay so."""
-    return power / (ops.mean(power) + _TINY) + 0.25
-
-
-def _length(x: Tensor) -> Tensor:
-    """Each row's Euclidean length: never an underestimate, and never zero."""
-    return ops.sqrt(ops.sum(x * x, axis=-1, keepdims=True) + fixed(x.shape[-1]) * _TINY)
+    return power / (ops.mean(power) + _TINY) + 0.1
 
 
 def _padded(x: Tensor, multiple: int) -> Tensor:

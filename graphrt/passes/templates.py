@@ -75,6 +75,7 @@ def _within_sequence(
     if context is None or not attends:
         return ProductGroup(core[-1], product, result), core
     depth = product.inputs[0].shape[-1]
+    # Rows are quantised a whole vector at a time, whatever the target.
     dtype = dtype if isinstance(depth, int) and depth % 16 == 0 else "f32"
     masked = isinstance(logits.op, Where) and number(logits.inputs[2]) == -math.inf
     visible = logits.inputs[0] if masked and logits.inputs[0] not in set(core) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 # Enough rows to pay for reading the weights, few enough that activations stay in L2.
-CHUNK_ROWS = 160
+CHUNK_ROWS = 192
 
 
 def chunks(rows: Sequence[float]) -> list[range]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from graphrt import ops
 from graphrt.codegen.driver import generate, sites
-from graphrt.errors import InputError
 from graphrt.graph.graph import Graph
 from graphrt.graph.interpreter import compute
 from graphrt.graph.op import Array
@@ -18,9 +17,9 @@ from graphrt.graph.sizes import product
 from graphrt.graph.sources import Source, Stored
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.lookups import Gather, GetRows
-from graphrt.passes.fuse import fuse, separate_outputs
+from graphrt.passes.fuse import fuse
 from graphrt.passes.pipeline import simplify, specialise
-from graphrt.passes.precision import Moments, suits_int8
+from graphrt.passes.precision import Profile, has_constant_weights, has_many_rows
 from graphrt.runtime.executable import Executable, Image
 from graphrt.runtime.memory import allocate
 from graphrt.runtime.program import Program
@@ -31,16 +30,11 @@ Samples = Sequence[Mapping[str, Any]]
 
 
 def make_plan(
-    graph: Graph, precision: str, target: Target, moments: Mapping[str, Moments] = {}
+    graph: Graph, precision: str, target: Target, profiles: Mapping[str, Profile] = {}
 ) -> Plan:
-    graph = specialise(simplify(graph), precision, target, moments)
-    return plan(
-        graph,
-        fuse(
-            graph,
-            attention="f32" if precision == "f32" else "i16",
-        ),
-    )
+    graph = specialise(simplify(graph), precision, target, profiles)
+    attention = "i16" if precision != "f32" and "i16" in target.dots else "f32"
+    return plan(graph, fuse(graph, attention))
 
 
 def make_image(
@@ -63,34 +57,34 @@ def make_image(
     )
 
 
-def measure_moments(
+def profile_rows(
     graph: Graph, samples: Samples, target: Target, threads: int
-) -> dict[str, Moments]:
+) -> dict[str, Profile]:
     """Run the samples once in f32, on the weights as they lie, and watch each product's rows."""
-    graph = simplify(graph)
-    watched = {node.inputs[1].key: node.inputs[1] for node in graph.nodes() if suits_int8(node)}
+    signature, graph = Signature.of(graph), simplify(graph)
+    samples = [sample for sample in samples if not signature.unmet(signature.bind(sample)[1])]
+    rows = (node.inputs[1] for node in graph.nodes() if has_constant_weights(node))
+    watched = {x.key: x for x in rows if has_many_rows(x)}
     if not watched or not samples:
         return {}
     outputs = {}
     for key, x in watched.items():
-        rows = range(x.ndim - 1)
-        outputs[f"{key} 0"] = ops.cont(product(x.shape[:-1]))
-        outputs[f"{key} 1"], outputs[f"{key} 2"] = ops.sum(x, rows), ops.sum(x * x, rows)
-    probe, arrays = separate_outputs(graph.with_outputs(outputs)), dict[str, Array]()
+        axes = range(x.ndim - 1)
+        count = ops.broadcast_to(ops.cont(product(x.shape[:-1])), x.shape[-1:])
+        facts = [count, ops.sum(x, axes), ops.min(x, axes), ops.max(x, axes)]
+        outputs[key] = ops.concat([fact[None] for fact in facts])
+    probe, arrays = graph.with_outputs(outputs), dict[str, Array]()
     signature = Signature.of(probe)
     image = make_image(plan(probe, fuse(probe)), signature, target, arrays)
     results = Program(Executable(image, signature, arrays, target), threads).run_batch(samples)
 
-    moments = {}
+    profiles = {}
     for key in watched:
-        count, total, squares = (
-            np.sum([result[f"{key} {power}"] for result in results], axis=0, dtype=np.float64)
-            for power in range(3)
-        )
-        if not (count and np.isfinite(squares).all()):
-            raise InputError("int8's sample run gave NaN or infinity; the weights may be damaged")
-        moments[key] = Moments(total / count, np.maximum(squares / count - (total / count) ** 2, 0))
-    return moments
+        counts, totals, lows, highs = np.stack([result[key] for result in results], axis=1)
+        if np.isfinite(totals).all():  # If not, the run itself will give NaN, and say so.
+            mean = totals.sum(axis=0) / counts.sum(axis=0)
+            profiles[key] = Profile(mean, np.maximum(highs - mean, mean - lows).max(axis=0))
+    return profiles
 
 
 def _aligned(value: Array) -> Array:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+from array import array as Words
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from graphrt.codegen import abi
 from graphrt.errors import InputError
-from graphrt.graph.op import DTYPES, Array
+from graphrt.graph.op import DTYPES, Array, Type
 from graphrt.graph.signature import Signature
-from graphrt.graph.sizes import evaluate, product
+from graphrt.graph.sizes import Dim, evaluate, product
 from graphrt.ops.lookups import out_of_range
 from graphrt.runtime.memory import Shelf, allocate
 from graphrt.runtime.pool import POOL, Crew, Offer
@@ -22,6 +23,7 @@ from graphrt.simd.machine import Library
 from graphrt.simd.targets import Target
 
 Lengths = Mapping[str, int]
+Job: TypeAlias = "Words[int]"
 _ARENAS, _SCRATCH = Shelf(), Shelf()
 _PREPARE = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)  # Too brief to be worth releasing the GIL.
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
@@ -39,6 +41,15 @@ class Image:
     sites: dict[int, str]  # Of the lookups that can fail.
 
 
+class Port(NamedTuple):
+    """An input or an output."""
+
+    name: str
+    word: int  # Where its address goes in a job.
+    size: Dim
+    dtype: np.dtype[Any]
+
+
 class Executable:
     def __init__(
         self, image: Image, signature: Signature, arrays: Mapping[str, Array], target: Target
@@ -48,16 +59,18 @@ class Executable:
         self._library = Library(image.code, target)
         self.prepare = _PREPARE(self._library.address("prepare"))
         self.work = _WORK(self._library.address("work"))
-        self._blank = np.zeros(abi.SLOTS + image.slots, np.int64)
+        self._blank = Words("q", [0] * (abi.SLOTS + image.slots))
         self._blank[abi.YIELD] = yield_address()
         for slot, array in self.shared.items():
             self._blank[abi.SLOTS + slot] = array.ctypes.data
-        types = [*self.signature.inputs.values(), *self.signature.outputs.values()]
-        self._sizes = {kind: product(kind.shape) for kind in types}
+        self._inputs = _ports(image.inputs, signature.inputs)
+        self._outputs = _ports(image.outputs, signature.outputs)
+        self._sizes = {port.size for port in self._inputs + self._outputs}
 
-    def new_job(self, lengths: Sequence[Lengths], parts: int) -> Array:
-        table = [each[name] for each in lengths for name in self.signature.lengths]
-        job = np.concatenate([self._blank, np.array(table, np.int64)])
+    def new_job(self, lengths: Sequence[Lengths], parts: int) -> Job:
+        job = self._blank + Words(
+            "q", [each[n] for each in lengths for n in self.signature.lengths]
+        )
         job[abi.SEQUENCES], job[abi.PARTS], job[abi.BELL] = len(lengths), parts, POOL.bell_address
         return job
 
@@ -66,57 +79,61 @@ class Executable:
     ) -> dict[str, Array]:
         """Run a batch. Each input and output is a flat array of the sequences' parts, end to end.
 
-        The lengths must have passed the signature's check. Errors count sequences from `first`.
+        Errors count the sequences from `first`.
         """
+        for sequence, each in enumerate(lengths, first):
+            if problem := self.signature.unmet(each):
+                raise InputError(f"item {sequence}: {problem}")
+        counts = {size: sum([evaluate(size, each) for each in lengths]) for size in self._sizes}
         job = self.new_job(lengths, crew.threads)
-        for name, slot in self.image.inputs.items():
-            array, kind = inputs[name], self.signature.inputs[name]
-            size = sum(evaluate(self._sizes[kind], each) for each in lengths)
-            assert (array.size, array.dtype) == (
-                size,
-                DTYPES[kind.dtype],
-            ) and array.flags.c_contiguous
-            job[abi.SLOTS + slot] = array.ctypes.data
+        for name, word, size, dtype in self._inputs:
+            array = inputs[name]
+            assert (array.size, array.dtype) == (counts[size], dtype) and array.flags.c_contiguous
+            job[word] = array.ctypes.data
         outputs = {}
-        for name, slot in self.image.outputs.items():
-            kind = self.signature.outputs[name]
-            size = sum(evaluate(self._sizes[kind], each) for each in lengths)
-            data, job[abi.SLOTS + slot] = allocate(size * DTYPES[kind.dtype].itemsize)
-            outputs[name] = data.view(DTYPES[kind.dtype])
+        for name, word, size, dtype in self._outputs:
+            data, job[word] = allocate(counts[size] * dtype.itemsize)
+            outputs[name] = data.view(dtype)
 
         arena = _ARENAS.take()
         job[abi.ARENA] = arena.address
-        self.prepare(job.ctypes.data)
+        self.prepare(address_of(job))
         if job[abi.ARENA_BYTES] > len(arena.data):
-            arena = allocate(int(job[abi.ARENA_BYTES]))
+            arena = allocate(job[abi.ARENA_BYTES])
             job[abi.ARENA] = arena.address
-            self.prepare(job.ctypes.data)
-        self.launch(job, crew, (inputs, outputs, arena))
+            self.prepare(address_of(job))
+        self._launch(job, crew, (inputs, outputs, arena))
         _ARENAS.put_back(arena)
 
         if job[abi.FAULTS]:
-            site, sequence, index, limit = job[abi.FAULTS + 1 : abi.FAULTS + 5].tolist()
+            site, sequence, index, limit = job[abi.FAULTS + 1 : abi.FAULTS + 5]
             raise out_of_range(f"item {first + sequence}, {self.image.sites[site]}", index, limit)
         return outputs
 
-    def launch(self, job: Array, crew: Crew, memory: object) -> None:
+    def _launch(self, job: Job, crew: Crew, memory: object) -> None:
         """Run a prepared job. Helpers keep it and its `memory` alive if the owner is stopped."""
-        address, scratch_bytes = job.ctypes.data, int(job[abi.SCRATCH_BYTES])
 
-        def work(heard: int) -> None:
-            scratch = _SCRATCH.take(scratch_bytes)
-            self.work(address, scratch.address, heard)
+        def work(heard: int, _: object = memory) -> None:
+            scratch = _SCRATCH.take(job[abi.SCRATCH_BYTES])
+            self.work(address_of(job), scratch.address, heard)
             _SCRATCH.put_back(scratch)
-
-        def help(heard: int, _: object = (job, memory)) -> None:
-            with contextlib.suppress(InputError):  # Out of memory: the owner manages alone.
-                work(heard)
 
         if crew.threads == 1:
             return work(abi.OWNER)
-        offer = Offer(crew, help)
+        offer = Offer(crew, work)
         try:
             job[abi.SERIAL] = POOL.post(offer)
             return work(abi.OWNER)
         finally:
             POOL.withdraw(offer)
+
+
+def address_of(job: Job) -> int:
+    return job.buffer_info()[0]
+
+
+def _ports(slots: Mapping[str, int], types: Mapping[str, Type]) -> list[Port]:
+    return [
+        Port(name, abi.SLOTS + slot, product(types[name].shape), DTYPES[types[name].dtype])
+        for name, slot in slots.items()
+    ]

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphrt.errors import GraphError
-from graphrt.graph.graph import Graph
+from graphrt.graph.graph import Graph, check_graph
 from graphrt.graph.op import Array
 from graphrt.graph.signature import Signature
 from graphrt.graph.sources import Stored
@@ -33,12 +32,10 @@ def compile(
     target: str | None = None,
     samples: Iterable[Mapping[str, Any]] = (),
 ) -> Program:
-    """Compile a graph, or one of its entry points. `samples` are typical inputs, for int8."""
-    if not isinstance(graph, Graph):
-        raise GraphError(f"compile takes a Graph, not {type(graph).__name__}")
+    """Compile a graph, or one of its entry points. `samples` are typical inputs, for integers."""
     machine, threads = choose_target(target), resolve_threads(threads)
     loader = Loader(resolve_precision(precision, machine), machine, threads, list(samples))
-    return Program(loader.load(graph.select(entry)), threads)
+    return Program(loader.load(check_graph(graph).select(entry)), threads)
 
 
 @dataclass
@@ -70,10 +67,10 @@ class Loader:
             return Executable(image, signature, self._arrays, self.target)
 
     def _compile(self, graph: Graph, signature: Signature) -> Image:
-        from graphrt.runtime.compiler import make_image, make_plan, measure_moments
+        from graphrt.runtime.compiler import make_image, make_plan, profile_rows
 
-        moments = {}
-        if self.precision == "int8":
-            moments = measure_moments(graph, self.samples, self.target, self.threads)
-        planned = make_plan(graph, self.precision, self.target, moments)
+        profiles = {}
+        if self.precision != "f32":
+            profiles = profile_rows(graph, self.samples, self.target, self.threads)
+        planned = make_plan(graph, self.precision, self.target, profiles)
         return make_image(planned, signature, self.target, self._arrays)

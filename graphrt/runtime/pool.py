@@ -6,12 +6,14 @@ carry whole chunks of a batch, then to share the steps of the chunks that are st
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from graphrt.errors import Error
 from graphrt.runtime.system import around_fork
 
 Item = TypeVar("Item")
@@ -47,7 +49,10 @@ class Pool:
         """Returns the offer's serial. Writing that to the bell calls in lingering helpers."""
         with self._changed:
             while self._helpers < offer.crew.threads - 1:
-                threading.Thread(target=self._serve, name="graphrt", daemon=True).start()
+                try:
+                    threading.Thread(target=self._serve, name="graphrt", daemon=True).start()
+                except RuntimeError:  # The system has no more to give; no job needs any.
+                    break
                 self._helpers += 1
             self._offers.append(offer)
             self._serial += 1
@@ -72,7 +77,8 @@ class Pool:
                 self._changed.wait()
             offer.crew.seats -= 1
             heard = self._serial
-        offer.help(heard)
+        with contextlib.suppress(Error):  # No memory for this thread: the owner manages alone.
+            offer.help(heard)
         with self._changed:
             offer.crew.seats += 1
             self._drop(offer)

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphrt.errors import InputError
 from graphrt.graph.op import Array
-from graphrt.graph.sizes import evaluate
+from graphrt.graph.sizes import evaluate, names_in
 from graphrt.runtime.chunks import chunks
 from graphrt.runtime.executable import Executable
 from graphrt.runtime.pool import POOL, Crew
@@ -42,6 +42,8 @@ class Program:
 
     def run_batch(self, batch: Iterable[Mapping[str, Any]]) -> list[dict[str, Array]]:
         """The outputs for each sequence. Lengths may differ, and none affects another."""
+        if not isinstance(batch, Iterable):
+            raise InputError(f"a batch is a list of dicts of inputs, not {type(batch).__name__}")
         signature, items = self.executable.signature, list(batch)
         if self.state and len(self.state) != len(items):
             raise InputError(
@@ -73,7 +75,11 @@ class Program:
                     )
             return results
 
-        runs = chunks([max([1, *lengths.values()]) for _, lengths in bound])
+        # State may be long, but it is the new rows that go through the weights.
+        fresh = names_in(
+            tuple(x for name, x in signature.inputs.items() if name not in signature.states)
+        )
+        runs = chunks([max([1, *(lengths[name] for name in fresh)]) for _, lengths in bound])
         results = [result for part in POOL.map(run, runs, self.threads) for result in part]
         if signature.states:
             self.state[:] = [

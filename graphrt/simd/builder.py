@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
@@ -179,6 +180,14 @@ class Builder:
     def in_use(self, condition: Value) -> Value:
         """`condition`, but false in lanes that the mask excludes."""
         return condition if self.mask is None or condition.lanes == 1 else condition & self.mask
+
+    @contextmanager
+    def widened(self, factor: int) -> Iterator[None]:
+        """Work on several vectors as one. LLVM interleaves them, so their long chains overlap."""
+        target = self.target
+        self.target = replace(target, lanes=target.lanes * factor)
+        yield
+        self.target = target
 
     def vectors(self, stop: Count, start: Count = 0) -> Iterator[Ramp]:
         """Cover a range: one copy of the body loops over whole vectors, a masked one finishes."""

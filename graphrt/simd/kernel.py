@@ -118,23 +118,26 @@ class Kernel(Builder):
         if dtype == "f32":
             return self.fma(a, b, total)
         a, b, dot = a.bits(dtype), b.bits(dtype), self.target.dots.get(dtype)
-        if dot and dot.intrinsic:
-            if dot.accumulates:
+        if dot is None:
+            (a0, a1), (b0, b1) = ([half.to("i32") for half in x.unzip()] for x in (a, b))
+            return total + a0 * b0 + a1 * b1
+        match dot.does:
+            case "accumulate":
                 return self.intrinsic(dot.intrinsic, "i32", total.lanes, total, a, b)
-            return total + self.intrinsic(dot.intrinsic, "i32", total.lanes, a, b)
-        if dtype == "i8":  # Two products of bytes fit in 16 bits, so add the words' halves first.
-            (a0, a1), (b0, b1) = (
-                [h.bits("i8").to("i16") for h in x.bits("i16").unzip()] for x in (a, b)
-            )
-            even, odd = (a0 * b0 + a1 * b1).to("i32").unzip()
-            return total + (even + odd)
-        (a0, a1), (b0, b1) = ([half.to("i32") for half in x.unzip()] for x in (a, b))
-        return total + a0 * b0 + a1 * b1
+            case "multiply":
+                return total + self.intrinsic(dot.intrinsic, "i32", total.lanes, a, b)
+            case "widen":  # Two products of bytes fit in 16 bits, so the words' halves add first.
+                a0, a1, b0, b1 = (
+                    h.bits("i8").to("i16") for x in (a, b) for h in x.bits("i16").unzip()
+                )
+                return total + self.intrinsic(dot.intrinsic, "i32", total.lanes, a0 * b0 + a1 * b1)
 
-    def hadamard(self, vectors: Sequence[Value]) -> list[Value]:
-        """The Walsh-Hadamard transform of the vectors laid end to end."""
+    def hadamard(self, vectors: Sequence[Value], least_gap: int = 1) -> list[Value]:
+        """The Walsh-Hadamard transform of vectors laid end to end, less its narrowest stages."""
         vectors, lanes = list(vectors), range(self.target.lanes)
-        for gap in (1 << bit for bit in range(len(lanes).bit_length() - 1)):
+        for gap in (
+            1 << bit for bit in range(least_gap.bit_length() - 1, len(lanes).bit_length() - 1)
+        ):
             signs = self.vector([-1 if lane & gap else 1 for lane in lanes], "f32")
             vectors = [self.fma(v, signs, v.shuffle([n ^ gap for n in lanes])) for v in vectors]
         for gap in (1 << bit for bit in range(len(vectors).bit_length() - 1)):

@@ -12,9 +12,11 @@ from graphrt.simd.targets import Target
 def target_machine(target: Target) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    # Or LLVM splits vpdpwssd in two, to shorten a chain that a tile's other sums already hide.
+    tuning = ("fast-dpwssd",) if target.arch == "x86_64" else ()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=target.cpu,
-        features=",".join(f"+{name}" for name in target.features),
+        features=",".join(f"+{name}" for name in target.features + tuning),
         reloc="pic",
         codemodel="small",
     )
@@ -24,7 +26,8 @@ class Library:
     """Object code, mapped for execution for as long as this object lives."""
 
     def __init__(self, code: bytes, target: Target) -> None:
-        empty = llvm.parse_assembly("", llvm.create_context())
+        # In LLVM's global context. The collector could free a private one before its engine.
+        empty, self._code = llvm.parse_assembly(""), code
         self._engine = llvm.create_mcjit_compiler(empty, target_machine(target))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()

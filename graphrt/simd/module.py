@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -61,20 +62,30 @@ class Module:
         table.initializer = ir.Constant(kind, list(numbers))
         return Pointer(k, k.ir.bitcast(table, POINTER), "i64")
 
-    def optimised(self) -> Any:
-        machine = target_machine(self.target)
-        module = llvm.parse_assembly(str(self._ir), llvm.create_context())
-        module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        module.verify()
-        # Kernels are vectorised and unrolled as written; LLVM only tidies them.
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
-        return module
+    @contextmanager
+    def optimised(self) -> Iterator[tuple[Any, Any]]:
+        """LLVM's machine and module. They are closed here: the collector knows no safe order."""
+        with (
+            target_machine(self.target) as machine,
+            llvm.create_context() as context,
+            llvm.parse_assembly(str(self._ir), context) as module,
+        ):
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            # Kernels are vectorised and unrolled as written; LLVM only tidies them.
+            options = llvm.create_pipeline_tuning_options(speed_level=1)
+            options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+            with llvm.create_pass_builder(machine, options) as builder:
+                passes = builder.getModulePassManager()
+                passes.run(module, builder)
+                llvm.NewPassManager._dispose(passes)  # Its own `close` frees nothing.
+                passes.detach()
+            yield machine, module
 
     def object_code(self) -> bytes:
-        return bytes(target_machine(self.target).emit_object(self.optimised()))
+        with self.optimised() as (machine, module):
+            return bytes(machine.emit_object(module))
 
     def assembly(self) -> str:
-        return str(target_machine(self.target).emit_assembly(self.optimised()))
+        with self.optimised() as (machine, module):
+            return str(machine.emit_assembly(module))

@@ -20,22 +20,27 @@ class Row:
     dtype: str
     at: Callable[[Index], Value]
     reserve: Callable[[], Pointer]  # Gives private memory for one row of this size.
+    stored: bool = False  # Whether reading it is only a load.
 
     def __getitem__(self, index: Index) -> Value:
         return self.at(index)
 
     def map(self, function: Callable[[Value], Value]) -> Row:
-        return replace(self, at=lambda index: function(self.at(index)))
+        return replace(self, at=lambda index: function(self.at(index)), stored=False)
 
     def held_in(self, memory: Pointer) -> Row:
         """A row of this size that reads from `memory`."""
-        return replace(self, at=memory.__getitem__)
+        return replace(self, at=memory.__getitem__, stored=True)
 
     def keep(self, memory: Pointer | None = None) -> Row:
         """Compute the row now, so that reading it again costs a load."""
-        memory = memory or self.reserve()
-        for index in self.k.vectors(self.size):
-            memory[index] = self[index]
+        if self.stored and memory is None:
+            return self
+        k, memory = self.k, memory or self.reserve()
+        whole = isinstance(self.size, int) and self.size % (_CHAINS * k.target.lanes) == 0
+        with k.widened(_CHAINS if whole and k.target.tile_vectors >= _CHAINS else 1):
+            for index in k.vectors(self.size):
+                memory[index] = self[index]
         return self.held_in(memory)
 
     def fold(self, combine: Combine, identity: Value) -> Value:

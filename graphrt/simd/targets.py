@@ -8,7 +8,8 @@ import os
 import platform
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from graphrt.errors import InputError
 
@@ -21,8 +22,10 @@ HOST_ARCH = {"amd64": "x86_64", "arm64": "aarch64"}.get(
 class Dot:
     """An instruction that multiplies the integers within each 32-bit lane, and sums them."""
 
-    intrinsic: str | None  # None where LLVM finds good instructions for the plain arithmetic.
-    accumulates: bool = True
+    intrinsic: str
+    # "accumulate" takes the total and both factors; "multiply" takes the factors alone; "widen"
+    # only adds neighbouring 16-bit products, which plain arithmetic must supply.
+    does: Literal["accumulate", "multiply", "widen"] = "accumulate"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class Target:
     tile_vectors: int
     tile_rows: int = 6
     dots: Mapping[str, Dot] = field(default_factory=dict, hash=False)  # By the rows' type.
+    # Whether it has vector adders to spare beside its multipliers; see ops.packed.PairedMulMat.
+    pairs: bool = False
+    marks: tuple[str, ...] = ()  # Features that only tell which CPU this is.
 
     @property
     def panel_width(self) -> int:
@@ -54,7 +60,7 @@ def _x86(name: str, level: int, extra: tuple[str, ...], **dots: Dot) -> Target:
 def _baseline() -> Target:
     if HOST_ARCH != "x86_64":
         return Target("baseline", HOST_ARCH, "", (), lanes=4, tile_vectors=2)
-    sse2 = {"i16": Dot("llvm.x86.sse2.pmadd.wd", accumulates=False)}
+    sse2 = {"i16": Dot("llvm.x86.sse2.pmadd.wd", "multiply")}
     return Target("baseline", HOST_ARCH, "x86-64", (), lanes=4, tile_vectors=2, dots=sse2)
 
 
@@ -63,18 +69,24 @@ def _vnni(bits: int) -> dict[str, Dot]:
     return {dtype: Dot(f"llvm.x86.avx512.{name}.{bits}") for dtype, name in names.items()}
 
 
-def _neon(name: str, features: tuple[str, ...], bytes_dot: str | None) -> Target:
-    return Target(name, "aarch64", "", features, 4, tile_vectors=4, dots={"i8": Dot(bytes_dot)})
+def _neon(name: str, features: tuple[str, ...], bytes_dot: Dot) -> Target:
+    # Five rows leave registers for the weights when they must be split into halves.
+    return Target(name, "aarch64", "", features, 4, 4, tile_rows=5, dots={"i8": bytes_dot})
 
 
 # Fastest first.
 TARGETS = (
+    replace(
+        _x86("avx512-zen5", 4, ("avx512vnni",), **_vnni(512)),
+        pairs=True,
+        marks=("sse4a", "avx512vp2intersect"),
+    ),
     _x86("avx512-vnni", 4, ("avx512vnni",), **_vnni(512)),
-    _x86("avx512", 4, (), i16=Dot("llvm.x86.avx512.pmaddw.d.512", accumulates=False)),
+    _x86("avx512", 4, (), i16=Dot("llvm.x86.avx512.pmaddw.d.512", "multiply")),
     _x86("avx2-vnni", 3, ("avxvnni",), **_vnni(256)),
-    _x86("avx2", 3, (), i16=Dot("llvm.x86.avx2.pmadd.wd", accumulates=False)),
-    _neon("neon-dot", ("dotprod",), "llvm.aarch64.neon.sdot.v4i32.v16i8"),
-    _neon("neon", (), None),
+    _x86("avx2", 3, (), i16=Dot("llvm.x86.avx2.pmadd.wd", "multiply")),
+    _neon("neon-dot", ("dotprod",), Dot("llvm.aarch64.neon.sdot.v4i32.v16i8")),
+    _neon("neon", (), Dot("llvm.aarch64.neon.saddlp.v4i32.v8i16", "widen")),
     _baseline(),
 )
 
@@ -83,7 +95,9 @@ TARGETS = (
 def host_targets() -> tuple[Target, ...]:
     """The targets that this CPU can run, fastest first."""
     present = _host_features()
-    return tuple(t for t in TARGETS if t.arch == HOST_ARCH and present.issuperset(t.features))
+    return tuple(
+        t for t in TARGETS if t.arch == HOST_ARCH and present.issuperset(t.features + t.marks)
+    )
 
 
 def _host_features() -> set[str]:

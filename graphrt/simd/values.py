@@ -239,7 +239,8 @@ class Pointer:
             k.ir.store(value.ir, (self + index).ir, align=1)
             return
         if k.mask is None:
-            return self.store_whole(index, value)
+            self.store_whole(index, value)
+            return
         assert index.step == 1, "kernels write runs"
         value, place = value.splat(k.target.lanes), self + index.start
         k.intrinsic(f"llvm.masked.store.{value.suffix}.p0", None, 0, value, place, k.mask)

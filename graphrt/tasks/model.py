@@ -14,7 +14,7 @@ from graphrt.formats.settings import Settings
 from graphrt.formats.tokenizer import Tokenizer, declared_length
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
-from graphrt.graph.sizes import fixed
+from graphrt.graph.sizes import fixed, names_in
 from graphrt.models.builder import Config, Tokens, Weights, find_architecture
 from graphrt.passes.precision import resolve_precision
 from graphrt.runtime.executable import Executable
@@ -58,6 +58,12 @@ class Model:
         text = Tokens(graph.input("ids", ["n"], "i32"), graph.input("segments", ["n"], "i32"))
         hidden = architecture(cfg, w, text)
         graph.output("hidden", hidden)
+        if (
+            hidden.dtype != "f32"
+            or hidden.shape[:-1] != text.ids.shape
+            or names_in(hidden.shape[1])
+        ):
+            raise ModelError(f"a builder must return f32[n, width], not {hidden.type}")
         graph.entry("encode", ["hidden"])
         self._embedder = Embedder(checkpoint.sentence.modules)
         self._recipe = Recipe.declared(checkpoint.sentence)
@@ -78,7 +84,7 @@ class Model:
             lower_case=checkpoint.sentence.lower_case,
         )
         self._runner = Runner(checkpoint, tokenizer, threads)
-        encoded = map(tokenizer.encode, SAMPLE_TEXTS if self.precision == "int8" else ())
+        encoded = map(tokenizer.encode, SAMPLE_TEXTS if self.precision != "f32" else ())
         samples = [{"ids": each.ids, "segments": each.segments} for each in encoded]
         self._loader = Loader(self.precision, self.target, threads, samples)
         self._programs: dict[Hashable, Executable] = {}
@@ -186,6 +192,7 @@ class Model:
                     built = graph()
                     name = f"{self.checkpoint.name}: {', '.join(built.outputs)}"
                     self._programs[key] = self._loader.load(built, cached_as=name)
+                    self.checkpoint.tensors.release()  # Packing may have read them all.
         return self._programs[key]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -20,11 +21,13 @@ from graphrt.tasks.texts import Item, likely_tokens
 
 # Is handed each chunk's item numbers, their lengths in tokens, and the rows of its output.
 Collect = Callable[[range, list[int], Array], None]
+_LOOKUPS_PER_RELEASE = 2048
 
 
 class Runner:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, threads: int) -> None:
         self.checkpoint, self.tokenizer, self.threads = checkpoint, tokenizer, threads
+        self._looked_up = 0
 
     def tokenize(self, items: Sequence[Item]) -> list[list[int]]:
         encoded = self._encode(items, range(len(items)))
@@ -51,6 +54,7 @@ class Runner:
                 inputs[name] = np.fromiter(itertools.chain(*rows), np.int32)
             self.checkpoint.verify()
             flat = executable.run([{"n": n} for n in lengths], inputs, crew, chunk.start)[output]
+            self._count_lookups(sum(lengths))
             result = flat.reshape(-1, fixed(kind.shape[-1]))
             if not np.isfinite(result).all():
                 row = int(np.isfinite(result).all(axis=1).argmin())
@@ -62,8 +66,16 @@ class Runner:
             collect(chunk, lengths, result)
             return sum(cuts)
 
-        sizes = [min(likely_tokens(item), self.tokenizer.max_length) for item in items]
+        limit = self.tokenizer.max_length
+        sizes = array("f", (min(likely_tokens(item), limit) for item in items))
         self._report_cuts(sum(POOL.map(run_chunk, chunks(sizes), self.threads)), len(items))
+
+    def _count_lookups(self, tokens: int) -> None:
+        """The system maps many rows round each that is read, so a whole table would soon be in."""
+        self._looked_up += tokens
+        if self._looked_up > _LOOKUPS_PER_RELEASE:
+            self._looked_up = 0
+            self.checkpoint.tensors.release()
 
     def _encode(self, items: Sequence[Item], chunk: range) -> list[Encoded]:
         encoded = []

@@ -1,4 +1,4 @@
-"""The texts on which int8 learns each channel's usual size: a few hundred varied tokens."""
+"""The texts on which integer formats learn each channel's range: a few hundred varied tokens."""
 
 SAMPLE_TEXTS = (
     "The harbour was rebuilt between 1887 and 1902, after a storm had destroyed the northern wall. "
@@ -8,7 +8,8 @@ SAMPLE_TEXTS = (
     "the supply of oxygen. In a trial of 240 patients, those given the new drug recovered sooner, "
     "although the difference was not significant. Further research is needed.",
     "She told reporters on Tuesday that the government would not raise taxes, but shares fell 3% "
-    'anyway. "We have been here before," said Michael Okafor, who coached the team for two seasons.',
+    'anyway. "We have been here before," said Michael Okafor, '
+    "who coached the team for two seasons.",
     "A woman is slicing an onion while two dogs play in the garden.",
     "Who wrote the first novel to win the prize, and why was it banned?",
     "i really wanted to love this film , but it 's slow , silly and far too long .",
@@ -18,4 +19,5 @@ SAMPLE_TEXTS = (
     "Der Zug nach München fährt heute später ab. Nous avons mangé près de la gare.",
     "Мы долго гуляли по городу. 今天的天气很好。明日は雨が降るでしょう。",
     "Yes.",
+    "",
 )

@@ -6,6 +6,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from graphrt.errors import InputError
 
 Item = str | tuple[str, str]
@@ -16,7 +18,7 @@ _BYTES_PER_TOKEN = 4.5  # Of English prose. It only sizes chunks, before they ar
 def check_items(texts: Any) -> list[Item]:
     if isinstance(texts, str):
         texts = [texts]
-    elif isinstance(texts, bytes | bytearray) or not isinstance(texts, Iterable):
+    elif isinstance(texts, bytes | bytearray) or not np.iterable(texts):
         raise InputError(f"give a text or an iterable of texts, not {_sketch(texts)}")
     items = list(texts)
     for index, item in enumerate(items):
