@@ -76,7 +76,7 @@ def profile_rows(
     probe, arrays = graph.with_outputs(outputs), dict[str, Array]()
     signature = Signature.of(probe)
     image = make_image(plan(probe, fuse(probe)), signature, target, arrays)
-    results = Program(Executable(image, signature, arrays, target), threads).run_batch(samples)
+    results = Program(Executable(image, signature, arrays), threads).run_batch(samples)
 
     profiles = {}
     for key in watched:

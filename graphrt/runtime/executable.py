@@ -20,7 +20,6 @@ from graphrt.runtime.memory import Shelf, allocate
 from graphrt.runtime.pool import POOL, Crew, Offer
 from graphrt.runtime.system import yield_address
 from graphrt.simd.machine import Library
-from graphrt.simd.targets import Target
 
 Lengths = Mapping[str, int]
 Job: TypeAlias = "Words[int]"
@@ -51,12 +50,10 @@ class Port(NamedTuple):
 
 
 class Executable:
-    def __init__(
-        self, image: Image, signature: Signature, arrays: Mapping[str, Array], target: Target
-    ) -> None:
+    def __init__(self, image: Image, signature: Signature, arrays: Mapping[str, Array]) -> None:
         self.image, self.signature = image, signature
         self.shared = {slot: arrays[key] for slot, key in image.shared.items()}
-        self._library = Library(image.code, target)
+        self._library = Library(image.code, ["prepare", "work"])
         self.prepare = _PREPARE(self._library.address("prepare"))
         self.work = _WORK(self._library.address("work"))
         self._blank = Words("q", [0] * (abi.SLOTS + image.slots))

@@ -64,7 +64,7 @@ class Loader:
                     cache.store(
                         key, f"{cached_as}, {self.precision}, {self.target.name}", image, made
                     )
-            return Executable(image, signature, self._arrays, self.target)
+            return Executable(image, signature, self._arrays)
 
     def _compile(self, graph: Graph, signature: Signature) -> Image:
         from graphrt.runtime.compiler import make_image, make_plan, profile_rows

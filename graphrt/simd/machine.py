@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from graphrt.simd.targets import Target
+
+_serials = itertools.count()
 
 
 def target_machine(target: Target) -> Any:
@@ -22,15 +27,23 @@ def target_machine(target: Target) -> Any:
     )
 
 
+@functools.cache
+def _linker() -> Any:
+    # JITLink puts code and its constants in one block. MCJIT can leave them too far apart to
+    # reach each other, and then aborts the process.
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
 class Library:
     """Object code, mapped for execution for as long as this object lives."""
 
-    def __init__(self, code: bytes, target: Target) -> None:
-        # In LLVM's global context. The collector could free a private one before its engine.
-        empty, self._code = llvm.parse_assembly(""), code
-        self._engine = llvm.create_mcjit_compiler(empty, target_machine(target))
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
+    def __init__(self, code: bytes, functions: Iterable[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code)
+        for function in functions:
+            builder.export_symbol(function)
+        self._linked = builder.link(_linker(), f"graphrt{next(_serials)}")
 
     def address(self, function: str) -> int:
-        return int(self._engine.get_function_address(function))
+        return int(self._linked[function])
