@@ -20,6 +20,7 @@ from graphrt.runtime import cache, compiler
 
 WANTED = reference("bert")
 TEXT, VECTOR = WANTED.texts[1], WANTED.embeddings[1]
+MINE = f"my-{'0' * 64}.program-notes"
 posix = pytest.mark.skipif(os.name != "posix", reason="uses Unix permissions")
 
 
@@ -166,6 +167,26 @@ def test_entries_are_private_and_one_that_others_could_write_is_not_run(folder, 
     assert len(compiles) == 2 and entry.stat().st_mode & 0o777 == 0o600
 
 
+@posix
+def test_an_entry_cut_while_in_use_is_an_error_and_a_link_is_not_written_through(folder, tmp_path):
+    embed()
+    model, (entry,) = rt.load(WANTED.model, precision="f32"), folder.iterdir()
+    model.embed(TEXT)
+    entry.write_bytes(b"")
+    with pytest.raises(rt.ModelError, match="cut while in use"):
+        model.embed(TEXT)
+    (mine := tmp_path / "mine").write_text("precious")
+    entry.unlink()
+    entry.symlink_to(mine)
+    np.testing.assert_allclose(embed(), VECTOR, atol=2e-5)
+    assert mine.read_text() == "precious"
+
+
+def test_a_user_with_no_home_runs_uncached(monkeypatch):
+    monkeypatch.setenv("GRAPHRT_CACHE", "~no-such-user/cache")
+    np.testing.assert_allclose(embed(), VECTOR, atol=2e-5)
+
+
 def test_processes_may_race(folder, compiles):
     for process in [spawn() for _ in range(3)]:
         np.testing.assert_allclose(answer(process)[0], VECTOR, atol=3e-3)
@@ -202,8 +223,8 @@ def test_the_command_shows_and_clears_only_its_own_files(folder):
     embed()
     model = rt.load(WANTED.model, precision="f32")
     before = model.embed(TEXT)
-    (folder / "notes.program").write_text("mine")
+    (folder / MINE).write_text("mine")
     assert b"bert: embedding, f32" in command()
     assert b"embedding" not in command("clear")
-    assert [path.name for path in folder.iterdir()] == ["notes.program"]
+    assert [path.name for path in folder.iterdir()] == [MINE]
     np.testing.assert_array_equal(model.embed(TEXT), before)

@@ -125,7 +125,7 @@ def test_samples_keep_huge_channels_from_ruining_int8():
     g.output("y", ops.mul_mat(g.constant("w", w), g.input("x", ("n", 256))))
     blind, informed = (
         (rt.compile(g, "int8", samples=samples).run(x=x)["y"] - x @ w.T).std()
-        for samples in ([], [{"x": sample}])
+        for samples in ([], [{"x": sample}, {"x": sample[:0]}])
     )
     assert informed < 0.02 * (x @ w.T).std() and informed < blind / 5
 

@@ -59,20 +59,28 @@ def test_the_interpreter_matches_the_reference():
 
 
 @pytest.mark.parametrize("name", [name for name in TINY_MODELS if name.startswith("sentence")])
-def test_prompts_match_the_reference(name):
+@pytest.mark.parametrize("precision", ["f32", "int16"])
+def test_prompts_match_the_reference(name, precision):
     wanted = reference(name)
-    model = rt.load(wanted.model, precision="f32")
+    model = rt.load(wanted.model, precision=precision)
     for options, expected in [
         ({"prompt": wanted.prompt}, wanted.prompted),
         ({"prompt": ""}, wanted.unprompted),
         ({"prompt_name": "document"}, wanted.as_document),
     ]:
-        np.testing.assert_allclose(model.embed(wanted.texts, **options), expected, atol=2e-5)
+        np.testing.assert_allclose(
+            model.embed(wanted.texts, **options), expected, atol=CLOSE[precision]
+        )
 
 
-def test_embedding_options():
+@pytest.mark.parametrize("precision", CLOSE)
+def test_embedding_options(precision):
     wanted = reference("bert")
-    model, text, hidden = rt.load(wanted.model, precision="f32"), wanted.texts[1], wanted.hidden[1]
+    model, text, hidden = (
+        rt.load(wanted.model, precision=precision),
+        wanted.texts[1],
+        wanted.hidden[1],
+    )
     short = hidden.mean(0)[:5]
     for options, expected in [
         ({"pooling": "cls"}, hidden[0]),
@@ -80,7 +88,9 @@ def test_embedding_options():
         ({"dimensions": 5}, short),
         ({"dimensions": 5, "normalize": True}, short / np.linalg.norm(short)),
     ]:
-        np.testing.assert_allclose(model.embed(text, **options), expected, atol=2e-5, strict=True)
+        np.testing.assert_allclose(
+            model.embed(text, **options), expected, atol=CLOSE[precision], strict=True
+        )
     assert model.embed([]).shape == (0, hidden.shape[1])
     assert model.embed(text for text in "ab").shape == (2, hidden.shape[1])
     for options in [

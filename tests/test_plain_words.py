@@ -5,6 +5,7 @@ import string
 
 import pytest
 from fixtures import MODELS
+from tokenizers import AddedToken
 
 from graphrt.formats.hub import locate
 from graphrt.formats.plain_words import PlainWords
@@ -32,3 +33,10 @@ def test_ids_equal_the_librarys(model):
             assert ids == pipeline.backend.encode(text).ids, text
             taken += not text.isascii()
     assert taken > 500
+
+
+def test_lowering_does_not_spell_a_case_sensitive_added_token():
+    pipeline = read_pipeline(MODELS / "bert", "bert", lower_case=False)
+    pipeline.backend.add_tokens([AddedToken("covid", normalized=False)])
+    text = "the news about COVID’s spread was everywhere last year"
+    assert PlainWords.of(pipeline).encode(text) in (None, pipeline.backend.encode(text).ids)

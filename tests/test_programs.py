@@ -70,6 +70,15 @@ def test_integer_attention(target, window):
             )
 
 
+def test_integer_attention_keeps_the_mass_of_many_tiny_weights(target):
+    g = rt.Graph()
+    q, k, v = g.input("q", (1, 16)), g.input("k", ("n", 16)), g.input("v", ("n", 1))
+    g.output("y", ops.mul_mat(ops.permute(v), ops.soft_max(ops.mul_mat(k, q))))
+    sink = np.eye(4001, 1)
+    y = rt.compile(g, "int16").run(q=np.ones((1, 16)), k=sink * np.full(16, 0.7), v=1 - sink)["y"]
+    assert y.item() == pytest.approx(4000 / (4000 + math.exp(11.2)), abs=3e-4)
+
+
 def test_sizes_that_would_overflow_an_address_are_refused():
     g = rt.Graph()
     x = g.input("x", ["n"])
@@ -177,6 +186,7 @@ def test_a_run_too_large_for_memory_is_refused():
     ("options", "message"),
     [
         ({"precision": "int4"}, "precision must be"),
+        ({"samples": {"ids": [1]}}, "samples must be"),
         ({"threads": 0}, "threads must be"),
         ({"target": "vax"}, "'vax' is unknown"),
         ({"entry": "train"}, "no entry 'train'"),

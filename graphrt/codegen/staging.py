@@ -46,10 +46,13 @@ def quantise_rows(k: Kernel, rows: Matrix, count: Count, width: Count, steps: Po
     for r in k.vectors(count):
         steps[r] = step_for(k, steps[r])
     with k.loop(count) as row:
-        factor = 1 / steps[row]
+        # What rounding takes from one vector is carried to the next. Otherwise thousands of tiny
+        # softmax weights would all round to nothing, though together they matter.
+        factor, carry = 1 / steps[row], k.var(k.zeros())
         with k.loop(0, width, k.target.lanes) as first:
-            i = k.ramp(first)
-            rows.row(row).cast("i16")[i] = k.rounded(rows.row(row)[i], factor).to("i16")
+            exact = k.fma(rows.row(row)[k.ramp(first)], factor, carry.value)
+            carry.value = exact - k.nearest(exact)
+            rows.row(row).cast("i16")[k.ramp(first)] = k.rounded(exact, 1).to("i16")
 
 
 class Panels:

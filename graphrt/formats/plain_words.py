@@ -39,7 +39,10 @@ class PlainWords:
         extra_bytes = len(data) - len(text)
         if extra_bytes > len(text) // 16 or self._added.search(text) or _CONTROL.search(text):
             return None
-        words = _WORDS.findall(data.lower().decode() if self._lowers else text)
+        text = data.lower().decode() if self._lowers else text
+        if extra_bytes and self._added.search(text):  # Lowering may have spelt one.
+            return None
+        words = _WORDS.findall(text)
         ids, longest = [self._first], self._word_piece.max_input_chars_per_word
         for word, whole in zip(words, map(self._word_piece.token_to_id, words), strict=True):
             if extra_bytes and not word.isascii():

@@ -153,8 +153,10 @@ def _balance(w: Tensor, seen: Profile) -> Tensor:
 
     They go by extremes: the few tokens that have them are those that all others attend to.
     """
-    of_rows = _floored(constant("reach", seen.reach**2)())
-    of_weights = _floored(ops.sqrt(ops.mean((w * w) ** 2, axis=0)))
+    reach = constant("reach", seen.reach)()
+    # Only ratios matter, and powers of the numbers themselves might overflow.
+    reach, w = (each / (ops.max(Magnitude()(each)) + _TINY) for each in (reach, w))
+    of_rows, of_weights = _floored(reach**2), _floored(ops.sqrt(ops.mean((w * w) ** 2, axis=0)))
     return ops.sqrt(ops.sqrt(of_weights / of_rows))
 
 

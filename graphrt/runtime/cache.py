@@ -11,6 +11,8 @@ import dataclasses
 import hashlib
 import mmap
 import os
+import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -29,8 +31,9 @@ from graphrt.runtime.system import cache_home, is_private
 
 _DEFAULT_LIMIT_MIB = 8192
 _DIGEST, _PREAMBLE = 32, 40
-_ENTRIES = "*" + "[0-9a-f]" * 2 * _DIGEST + ".program*"  # Drafts that a kill left behind, too.
-_UNREADABLE = (OSError, ValueError)
+# Entries, and the drafts of them that a killed process leaves.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.program|\.[0-9a-f]{64}\.program\.[0-9a-f]{12}")
+_UNUSABLE = (OSError, ValueError, InputError)
 
 
 class Entry(NamedTuple):
@@ -40,7 +43,11 @@ class Entry(NamedTuple):
 
 
 def folder() -> Path:
-    return Path(os.environ.get("GRAPHRT_CACHE") or cache_home() / "graphrt").expanduser()
+    path = Path(os.environ.get("GRAPHRT_CACHE") or cache_home() / "graphrt")
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise InputError(f"there is no home folder for {path}; set GRAPHRT_CACHE") from None
 
 
 def limit() -> int:
@@ -73,9 +80,9 @@ def key(graph: Graph, options: object) -> str | None:
     return hashlib.sha256(recipe.encode()).hexdigest() if limit() else None
 
 
-def fetch(key: str, arrays: dict[str, Array]) -> Image | None:
-    """The entry's image, after adding those of its arrays that `arrays` lacks."""
-    with contextlib.suppress(*_UNREADABLE), (folder() / f"{key}.program").open("rb") as file:
+def fetch(key: str, arrays: dict[str, Array], maps: list[mmap.mmap]) -> Image | None:
+    """The entry's image. Those of its arrays that `arrays` lacks are added, and their map."""
+    with contextlib.suppress(*_UNUSABLE), (folder() / f"{key}.program").open("rb") as file:
         if not is_private(os.fstat(file.fileno())):  # It is code, and is about to be run.
             return None
         header, found = _read_header(file, key), {}
@@ -83,9 +90,10 @@ def fetch(key: str, arrays: dict[str, Array]) -> Image | None:
         for name, (offset, dtype, size, checksum) in header["arrays"].items():
             if name not in arrays:
                 found[name] = np.frombuffer(pages, dtype, size, _aligned(file.tell()) + offset)
-                if _checksum(found[name]) != checksum:
+                if zlib.crc32(found[name].data) != checksum:
                     return None
         arrays |= found
+        maps.append(pages)
         with contextlib.suppress(OSError):
             os.utime(file.name)
         return Image(**header["image"])
@@ -95,18 +103,20 @@ def fetch(key: str, arrays: dict[str, Array]) -> Image | None:
 def store(key: str, label: str, image: Image, arrays: Mapping[str, Array]) -> None:
     table, size = {}, 0
     for name, array in arrays.items():
-        table[name] = (size, array.dtype.str, array.size, _checksum(array))
+        table[name] = (size, array.dtype.str, array.size, zlib.crc32(array.data))
         size = _aligned(size + array.nbytes)
     # ascii(): a folder's name need not be valid Unicode.
     facts = {"label": ascii(label)[1:-1], "image": dataclasses.asdict(image), "arrays": table}
     header = msgpack.packb(facts)
     room = limit() - _aligned(_PREAMBLE + len(header)) - size
-    with contextlib.suppress(OSError, InputError):
+    with contextlib.suppress(*_UNUSABLE):
         if room < 0 or _own_code() != _OWN_CODE:  # graphrt may be upgraded while it runs.
             return
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         shrink(room)
-        with replacing(folder() / f"{key}.program", mode=0o600) as draft, draft.open("wb") as file:
+        path = folder() / f"{key}.program"
+        path.unlink(missing_ok=True)  # Were it a link, what it points to would be replaced.
+        with replacing(path, mode=0o600) as draft, draft.open("wb") as file:
             file.write(_digest(key, header) + len(header).to_bytes(8, "little") + header)
             for array in arrays.values():
                 file.write(bytes(-file.tell() % ALIGNMENT))
@@ -116,15 +126,16 @@ def store(key: str, label: str, image: Image, arrays: Mapping[str, Array]) -> No
 def entries() -> list[Entry]:
     """The most recently used first."""
     found = []
-    for path in folder().glob(_ENTRIES):
+    for path in folder().glob("*.program*"):
         with contextlib.suppress(FileNotFoundError):  # Another process may be clearing it.
-            status = path.stat()
-            found.append(Entry(path, status.st_size, status.st_mtime))
+            if _ENTRY_NAME.fullmatch(path.name) and path.is_file():
+                status = path.stat()
+                found.append(Entry(path, status.st_size, status.st_mtime))
     return sorted(found, key=lambda entry: -entry.last_used)
 
 
 def label(entry: Entry) -> str:
-    with contextlib.suppress(*_UNREADABLE), entry.path.open("rb") as file:
+    with contextlib.suppress(*_UNUSABLE), entry.path.open("rb") as file:
         return str(_read_header(file, entry.path.stem)["label"])
     return "(damaged or unfinished)"
 
@@ -147,14 +158,6 @@ def _read_header(file: BinaryIO, key: str) -> Any:
 
 def _digest(key: str, header: bytes) -> bytes:
     return hashlib.sha256(key.encode() + header).digest()
-
-
-def _checksum(array: Array) -> bytes:
-    """Sums each page at memory speed, and hashes the sums. Hashing it all would slow the start."""
-    data = array.reshape(-1).view(np.uint8)
-    whole = len(data) - len(data) % 4096
-    sums = data[:whole].view(np.uint64).reshape(-1, 512).sum(axis=1)
-    return hashlib.sha256(sums.tobytes() + data[whole:].tobytes()).digest()
 
 
 def _aligned(offset: int) -> int:

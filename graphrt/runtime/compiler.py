@@ -61,8 +61,7 @@ def profile_rows(
     graph: Graph, samples: Samples, target: Target, threads: int
 ) -> dict[str, Profile]:
     """Run the samples once in f32, on the weights as they lie, and watch each product's rows."""
-    signature, graph = Signature.of(graph), simplify(graph)
-    samples = [sample for sample in samples if not signature.unmet(signature.bind(sample)[1])]
+    graph = simplify(graph)
     rows = (node.inputs[1] for node in graph.nodes() if has_constant_weights(node))
     watched = {x.key: x for x in rows if has_many_rows(x)}
     if not watched or not samples:
@@ -75,6 +74,9 @@ def profile_rows(
         outputs[key] = ops.concat([fact[None] for fact in facts])
     probe, arrays = graph.with_outputs(outputs), dict[str, Array]()
     signature = Signature.of(probe)
+    samples = [sample for sample in samples if not signature.unmet(signature.bind(sample)[1])]
+    if not samples:
+        return {}
     image = make_image(plan(probe, fuse(probe)), signature, target, arrays)
     results = Program(Executable(image, signature, arrays), threads).run_batch(samples)
 

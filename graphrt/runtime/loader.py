@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import mmap
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphrt.errors import InputError, ModelError
 from graphrt.graph.graph import Graph, check_graph
 from graphrt.graph.op import Array
 from graphrt.graph.signature import Signature
@@ -30,11 +32,13 @@ def compile(
     entry: str | None = None,
     threads: int | None = None,
     target: str | None = None,
-    samples: Iterable[Mapping[str, Any]] = (),
+    samples: Sequence[Mapping[str, Any]] = (),
 ) -> Program:
     """Compile a graph, or one of its entry points. `samples` are typical inputs, for integers."""
+    if not isinstance(samples, Sequence) or not all(isinstance(x, Mapping) for x in samples):
+        raise InputError("samples must be a list of dicts of inputs, as run_batch takes")
     machine, threads = choose_target(target), resolve_threads(threads)
-    loader = Loader(resolve_precision(precision, machine), machine, threads, list(samples))
+    loader = Loader(resolve_precision(precision, machine), machine, threads, samples)
     return Program(loader.load(check_graph(graph).select(entry)), threads)
 
 
@@ -47,16 +51,18 @@ class Loader:
     threads: int
     samples: Sequence[Mapping[str, Any]]
     _arrays: dict[str, Array] = field(default_factory=dict)
+    _maps: list[mmap.mmap] = field(default_factory=list)
 
     def load(self, graph: Graph, cached_as: str | None = None) -> Executable:
         """With `cached_as`, the name under which to list it, the result goes through the cache."""
         with LOADING:
+            self.verify()
             signature = Signature.of(graph)
             stored = {x.key: x.op.array for x in graph.nodes() if isinstance(x.op, Stored)}
             self._arrays |= stored
             options = (self.precision, self.target, self.samples)
             key = cache.key(graph, options) if cached_as else None
-            image = cache.fetch(key, self._arrays) if key else None
+            image = cache.fetch(key, self._arrays, self._maps) if key else None
             if image is None:
                 image = self._compile(graph, signature)
                 if key:
@@ -65,6 +71,11 @@ class Loader:
                         key, f"{cached_as}, {self.precision}, {self.target.name}", image, made
                     )
             return Executable(image, signature, self._arrays)
+
+    def verify(self) -> None:
+        """Raise if a cache entry was cut under its map, where a read would kill the process."""
+        if any(pages.size() < len(pages) for pages in self._maps):
+            raise ModelError("a file in graphrt's cache was cut while in use; load the model again")
 
     def _compile(self, graph: Graph, signature: Signature) -> Image:
         from graphrt.runtime.compiler import make_image, make_plan, profile_rows

@@ -47,6 +47,10 @@ class Kernel(Builder):
         """An i32 whose low 22 bits are `x * factor + offset`, rounded to nearest."""
         return self.fma(x, factor, _ROUNDER["f32"] + offset).bits("i32")
 
+    def nearest(self, x: Value) -> Value:
+        """The nearest whole number, for |x| < 2**22."""
+        return x + _ROUNDER["f32"] - _ROUNDER["f32"]
+
     def floor(self, x: Value) -> Value:
         shift = _ROUNDER[x.dtype] / 1.5  # From here up, every float is whole.
         signed = self.select(x < 0, self.typed(-shift, x.dtype), shift)

@@ -83,10 +83,10 @@ class Model:
             self.max_length,
             lower_case=checkpoint.sentence.lower_case,
         )
-        self._runner = Runner(checkpoint, tokenizer, threads)
         encoded = map(tokenizer.encode, SAMPLE_TEXTS if self.precision != "f32" else ())
         samples = [{"ids": each.ids, "segments": each.segments} for each in encoded]
         self._loader = Loader(self.precision, self.target, threads, samples)
+        self._runner = Runner(checkpoint, tokenizer, self._loader)
         self._programs: dict[Hashable, Executable] = {}
 
     def __repr__(self) -> str:

@@ -16,6 +16,7 @@ from graphrt.graph.op import Array
 from graphrt.graph.sizes import fixed
 from graphrt.runtime.chunks import chunks
 from graphrt.runtime.executable import Executable
+from graphrt.runtime.loader import Loader
 from graphrt.runtime.pool import POOL, Crew
 from graphrt.tasks.texts import Item, likely_tokens
 
@@ -25,8 +26,8 @@ _LOOKUPS_PER_RELEASE = 2048
 
 
 class Runner:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, threads: int) -> None:
-        self.checkpoint, self.tokenizer, self.threads = checkpoint, tokenizer, threads
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, loader: Loader) -> None:
+        self.checkpoint, self.tokenizer, self.loader = checkpoint, tokenizer, loader
         self._looked_up = 0
 
     def tokenize(self, items: Sequence[Item]) -> list[list[int]]:
@@ -53,6 +54,7 @@ class Runner:
             for name, rows in (("ids", ids), ("segments", segments)):
                 inputs[name] = np.fromiter(itertools.chain(*rows), np.int32)
             self.checkpoint.verify()
+            self.loader.verify()
             flat = executable.run([{"n": n} for n in lengths], inputs, crew, chunk.start)[output]
             self._count_lookups(sum(lengths))
             result = flat.reshape(-1, fixed(kind.shape[-1]))
@@ -68,7 +70,7 @@ class Runner:
 
         limit = self.tokenizer.max_length
         sizes = array("f", (min(likely_tokens(item), limit) for item in items))
-        self._report_cuts(sum(POOL.map(run_chunk, chunks(sizes), self.threads)), len(items))
+        self._report_cuts(sum(POOL.map(run_chunk, chunks(sizes), self.loader.threads)), len(items))
 
     def _count_lookups(self, tokens: int) -> None:
         """The system maps many rows round each that is read, so a whole table would soon be in."""
