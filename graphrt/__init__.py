@@ -1,30 +1,22 @@
 """A graph compiler and runtime that runs BERT-family models on CPUs, without PyTorch."""
 
-from graphrt import ops
+from graphrt import blocks, ops
+from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.errors import Error, GraphError, InputError, ModelError, TruncationWarning
+from graphrt.explain import inspect
 from graphrt.graph.graph import Graph
 from graphrt.graph.interpreter import interpret
+from graphrt.graph.op import Type, op
 from graphrt.graph.tensor import Tensor
-from graphrt.models.builder import architecture
+from graphrt.models.builder import Tokens, architecture
+from graphrt.ops.kinds import Elementwise, RowOp
 from graphrt.runtime.loader import compile
 from graphrt.runtime.program import Program
 from graphrt.tasks.classification import Classification
 from graphrt.tasks.model import Model, load
 
 __all__ = [
-    "Classification",
-    "Error",
-    "Graph",
-    "GraphError",
-    "InputError",
-    "Model",
-    "ModelError",
-    "Program",
-    "Tensor",
-    "TruncationWarning",
-    "architecture",
-    "compile",
-    "interpret",
-    "load",
-    "ops",
-]
+    "Classification", "Config", "Elementwise", "Error", "Graph", "GraphError", "InputError",
+    "Model", "ModelError", "Program", "RowOp", "Tensor", "Tokens", "TruncationWarning", "Type",
+    "Weights", "architecture", "blocks", "compile", "inspect", "interpret", "load", "op", "ops",
+]  # fmt: skip

@@ -1,8 +1,15 @@
 """Everything that a user can cause. Each message says what was wrong and what to do."""
 
+import reprlib
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxother = 200
+
 
 class Error(Exception):
     """The base of all graphrt errors."""
+
+    origin = ""  # The file and line of the builder that caused it, if one did.
 
 
 class GraphError(Error):
@@ -19,3 +26,8 @@ class ModelError(Error):
 
 class TruncationWarning(UserWarning):
     """Some texts were longer than the model's limit, and were cut."""
+
+
+def sketch(thing: object) -> str:
+    """Enough of an unwanted value for a one-line message."""
+    return f"{type(thing).__name__} {' '.join(_BRIEF.repr(thing).split())}"

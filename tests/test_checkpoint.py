@@ -1,9 +1,13 @@
 """Weights and sentence-transformers settings, from good folders and from damaged ones."""
 
 import gc
+import io
 import json
 import os
+import pickle
+import random
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +16,7 @@ from fixtures import MODELS
 from fixtures.changes import copy_with_changes
 from safetensors.numpy import load_file, save_file
 
+import graphrt as rt
 from graphrt.errors import ModelError
 from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.sentence import POOLING_MODES, Dense, Normalize, SentenceSettings
@@ -213,3 +218,41 @@ def test_what_cannot_be_computed_is_refused(model, changes, cause, tmp_path):
     with pytest.raises(ModelError, match=cause) as raised:
         Checkpoint.open(copy_with_changes(MODELS / model, tmp_path / "model", changes))
     assert "\n" not in str(raised.value)
+
+
+class Sly:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (self.path, "w")
+
+
+def test_a_pickle_that_names_code_is_refused_and_not_run(tmp_path):
+    folder = copy_with_changes(MODELS / "bert-pickled", tmp_path / "model", {})
+    sly = pickle.dumps({"weight": Sly(str(tmp_path / "ran"))}, protocol=2)
+    with zipfile.ZipFile(zipped := io.BytesIO(), "w") as archive:
+        archive.writestr("archive/data.pkl", sly)
+    for content in (sly, zipped.getvalue()):
+        (folder / "pytorch_model.bin").write_bytes(content)
+        with pytest.raises(rt.ModelError, match=r"pytorch_model.bin asks to run _?io.open"):
+            rt.load(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["bert-pickled", "bert-pickled-old"])
+def test_a_damaged_pickle_gives_an_error_or_tensors_inside_its_file(tmp_path, name):
+    folder = copy_with_changes(MODELS / name, tmp_path / "model", {})
+    path, rng, refused = min(folder.glob("*.bin")), random.Random(0), 0
+    whole = path.read_bytes()
+    for trial in range(150):
+        damaged = bytearray(whole[: rng.randrange(len(whole))] if trial % 5 == 0 else whole)
+        damaged[rng.randrange(min(len(damaged), 3000))] = rng.randrange(256)
+        path.unlink()
+        path.write_bytes(damaged)
+        try:
+            tensors = Tensors(folder)
+            assert all(tensors[x].array.nbytes <= len(whole) for x in tensors if "_ids" not in x)
+        except rt.ModelError:
+            refused += 1
+    assert refused > 50

@@ -62,6 +62,31 @@ def test_info_and_graph(run):
     assert "pre_classifier" not in text and "pre_classifier" in run("graph", *MODEL)[1]
 
 
+def test_graph_writes_each_form_and_reads_its_own(run, tmp_path):
+    starts = {"html": "<!doctype", "dot": "digraph", "json": '{"stage": "tidy"', "txt": "%0 = "}
+    for suffix, start in starts.items():
+        assert run("graph", *MODEL, "--stage", "tidy", "-o", f"g.{suffix}") == (0, "", "")
+        assert (tmp_path / f"g.{suffix}").read_text(encoding="utf-8").startswith(start)
+    run("graph", *MODEL, "-o", "g.msgpack")
+    assert run("graph", "-m", "g.msgpack") == run("graph", *MODEL)
+    kernel = run("graph", *MODEL, "--kernel", "list")[1].split()[1]
+    run("graph", *MODEL, "--kernel", kernel, "-o", "k.ll")
+    assert f"@{kernel}(" in (tmp_path / "k.ll").read_text()
+    assert f"{kernel}:" in run("graph", *MODEL, "--kernel", kernel)[1]
+    assert "fused in f32" in run("graph", *MODEL, "--why")[1]
+
+
+def test_profile_and_check(run, tmp_path):
+    lines = run("profile", *MODEL, *PROMPTS, "--json", "--trace", "t.json")[1].splitlines()
+    kernels = {json.loads(line)["kernel"] for line in lines}
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert {event["name"] for event in events} == kernels
+    assert kernels == set(run("graph", *MODEL, "--kernel", "list")[1].split())
+    assert run("check", *MODEL, *PROMPTS)[0] == 0
+    status, output, _ = run("check", *MODEL, *PROMPTS, "--tolerance", "1e-12")
+    assert status == 1 and "the first to drift" in output
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -74,6 +99,10 @@ def test_info_and_graph(run):
         (["embed", *MODEL, "-p", "a", "-t", "0"], "threads"),
         (["embed", *MODEL, "-p", "a", "--precision", "f8"], "f8"),
         (["info"], "--model"),
+        (["graph", *MODEL, "--stage", "fused", "-o", "kept.txt"], "merge_products"),
+        (["graph", *MODEL, "-o", "k.ll"], "--kernel"),
+        (["graph", *MODEL, "--builder", "kept.txt", "-o", "kept.txt"], "is the input"),
+        (["info", *MODEL, "--builder", "kept.txt"], "kept.txt:1: NameError"),
     ],
 )
 def test_an_error_is_one_line_and_harms_no_file(run, tmp_path, arguments, message):

@@ -19,7 +19,7 @@ from graphrt.graph.op import DTYPES
 from graphrt.graph.sources import Constant
 from graphrt.ops.packed import PackedMulMat
 from graphrt.passes.groups import AttentionGroup, DenseGroup, RowGroup
-from graphrt.passes.pipeline import specialise
+from graphrt.passes.pipeline import all_passes, apply
 from graphrt.passes.precision import int16_lengths
 from graphrt.runtime.compiler import make_plan
 from graphrt.schedule.arena import Lifetime, place
@@ -99,7 +99,7 @@ def test_integer_sums_are_exact_at_the_ends_of_their_range(target, precision):
     """Nothing saturates: the kernels give NumPy's int64 sums, to the bit."""
     g = rt.Graph()
     g.output("y", ops.mul_mat(g.constant("w", np.ones((70, 96))), g.input("x", ("n", 96))))
-    nodes = specialise(g, precision, choose_target()).nodes()
+    nodes = apply(all_passes(precision, choose_target()), g).nodes()
     product = next(node for node in nodes if isinstance(node.op, PackedMulMat))
     panels, rows = product.inputs
     rng, top = np.random.default_rng(0), 127 if precision == "int8" else 4700

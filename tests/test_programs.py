@@ -9,7 +9,7 @@ from guarded import run_guarded
 
 import graphrt as rt
 from graphrt import ops
-from graphrt.models.blocks import attention
+from graphrt.blocks import attention
 
 
 def normal(*shape):

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from graphrt.cli.options import check_suffix, json_option, output_option, with_model, writing
+from graphrt.cli.options import (
+    Opener,
+    check_suffix,
+    json_option,
+    output_option,
+    with_model,
+    with_texts,
+    writing,
+)
+from graphrt.explain import inspect
+from graphrt.graph.graph import Graph
 from graphrt.graph.sources import Stored
-from graphrt.tasks.model import Model
+from graphrt.models.builder import run_builder_file
+
+if TYPE_CHECKING:
+    from graphrt.explain.inspection import Inspection
 
 
 @click.command()
 @with_model()
 @json_option
-def info(open_model: Callable[[], Model], as_json: bool) -> None:
+def info(open_model: Opener, as_json: bool) -> None:
     """Describe a model, and how it would run here."""
     model = open_model()
     stored = [node.op for node in model.graph.nodes() if isinstance(node.op, Stored)]
@@ -30,6 +44,7 @@ def info(open_model: Callable[[], Model], as_json: bool) -> None:
         "max_length": model.max_length,
         "entries": list(model.graph.entries),
         "labels": model.labels,
+        "unused": sorted(set(model.checkpoint.tensors) - {op.label for op in stored}),
         "pooling": list(model.checkpoint.sentence.pooling),
         "precision": model.precision,
         "target": model.target.name,
@@ -42,14 +57,120 @@ def info(open_model: Callable[[], Model], as_json: bool) -> None:
         click.echo(f"{name:14}{', '.join(fact) or '-' if isinstance(fact, list) else fact}")
 
 
+entry_option = click.option(
+    "--entry", help="The entry point, as `graphrt info` lists them.  [default: the last]"
+)
+_FORMATS = {".dot": "dot", ".json": "json", ".html": "html", ".ll": "llvm", ".s": "asm"}
+
+
 @click.command()
 @with_model()
+@with_texts(optional=True)
 @output_option
-@click.option("--entry", help="Only what this entry point runs: encode, embed or classify.")
-def graph(open_model: Callable[[], Model], output: Path | None, entry: str | None) -> None:
-    """Print the graph that a model's builder made, one node to a line."""
-    check_suffix(output)
-    built = open_model().graph
-    text = str(built.select(entry) if entry else built)
+@entry_option
+@click.option("--stage", default="built", help="built, a pass, or scheduled; `list` names them.")
+@click.option("--format", "form", type=click.Choice(["text", *_FORMATS.values()]))
+@click.option("--kernel", help="Show this kernel's assembly, or its LLVM IR; `list` names them.")
+@click.option("--why", is_flag=True, help="Say whether each attention fused, and if not, why.")
+def graph(
+    open_model: Opener,
+    texts: list[str] | None,
+    output: Path | None,
+    entry: str | None,
+    stage: str,
+    form: str | None,
+    kernel: str | None,
+    why: bool,
+) -> None:
+    """Show a model's graph, at any stage of compiling.
+
+    The output's suffix chooses the format: .html, .dot, .json or .msgpack, and .ll or .s for a
+    kernel. A page has times for the texts given. -m also takes a saved .msgpack graph.
+    """
+    check_suffix(output, ".msgpack", *_FORMATS)
+    suffix = output.suffix.lower() if output else ""
+    named = "msgpack" if suffix == ".msgpack" else _FORMATS.get(suffix)
+    if form and named and form != named:
+        raise click.UsageError(f"--format {form} cannot be written to a {suffix} file")
+    form = form or named or "text"
+    listing = why or "list" in (stage, kernel)
+    if form not in (("text",) if listing else ("text", "llvm", "asm") if kernel else (form,)):
+        raise click.UsageError(f"this cannot be written as {form}")
+    if form in ("llvm", "asm") and not kernel:
+        raise click.UsageError("say which kernel with --kernel; `--kernel list` names them")
+
+    inspection = _inspect(open_model, entry)
+    if output and form == "msgpack":
+        return inspection.save(output, stage)
+    if why:
+        text = "\n".join(inspection.attention()) or "the graph has no attention"
+    elif listing:
+        text = "\n".join(inspection.stages if stage == "list" else inspection.kernels)
+    elif kernel:
+        text = inspection.llvm(kernel) if form == "llvm" else inspection.assembly(kernel)
+    else:
+        text = inspection.page(texts, stage) if form == "html" else inspection.dump(stage, form)
     with writing(output) as file:
-        print(text, file=file)
+        return print(text, file=file)
+
+
+def _inspect(open_model: Opener, entry: str | None) -> Inspection:
+    name, options = open_model.name, open_model.options
+    if not name.lower().endswith(".msgpack"):
+        return inspect(open_model(), entry)
+    if options["builder"]:
+        run_builder_file(options["builder"])
+    return inspect(Graph.load(name), entry, **{k: options[k] for k in ("precision", "threads")})
+
+
+@click.command()
+@with_model()
+@with_texts(optional=True)
+@entry_option
+@json_option
+@click.option(
+    "-o",
+    "--trace",
+    "--output",
+    "output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a Chrome trace, for Perfetto, to this .json file.",
+)
+def profile(
+    open_model: Opener,
+    texts: list[str] | None,
+    entry: str | None,
+    as_json: bool,
+    output: Path | None,
+) -> None:
+    """Time each kernel: milliseconds, share, GOP/s and GB/s."""
+    check_suffix(output, ".json")
+    inspection = inspect(open_model(), entry)
+    timed = inspection.profile(texts)
+    if output:
+        with writing(output) as file:
+            print(timed.chrome_trace(), file=file)
+    if as_json:
+        for each in timed.kernels:
+            click.echo(json.dumps(each._asdict() | {"gops": each.gops, "gbs": each.gbs}))
+    else:
+        click.echo(f"{inspection.title}\n{timed}")
+
+
+@click.command()
+@with_model()
+@with_texts(optional=True)
+@entry_option
+@click.option("--tolerance", type=float, help="The relative error allowed at every node.")
+def check(
+    open_model: Opener, texts: list[str] | None, entry: str | None, tolerance: float | None
+) -> None:
+    """Run compiled against interpreted, and name the first node that drifts.
+
+    The status is 1 if one does.
+    """
+    inspection = inspect(open_model(), entry)
+    result = inspection.check(texts, tolerance)
+    click.echo(f"{inspection.title}\n{result}")
+    if not result.passed:
+        sys.exit(1)

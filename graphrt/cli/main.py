@@ -18,7 +18,15 @@ def graphrt() -> None:
     """Compile BERT-family models for this CPU, and run them."""
 
 
-for command in (tasks.embed, tasks.classify, inspect.info, inspect.graph, cache.cache):
+for command in (
+    tasks.embed,
+    tasks.classify,
+    inspect.info,
+    inspect.graph,
+    inspect.profile,
+    inspect.check,
+    cache.cache,
+):
     graphrt.add_command(command)
 
 

@@ -6,6 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,7 +15,7 @@ import click
 from graphrt.errors import InputError
 from graphrt.files import replacing
 from graphrt.passes.precision import PRECISIONS
-from graphrt.tasks.model import load
+from graphrt.tasks.model import Model, load
 
 Command = Callable[..., None]
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -24,6 +25,17 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON L
 output_option = click.option(
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file."
 )
+
+
+@dataclass(frozen=True)
+class Opener:
+    """A model as the command line names it. Nothing is loaded until the options have passed."""
+
+    name: str
+    options: dict[str, Any]
+
+    def __call__(self) -> Model:
+        return load(self.name, **self.options)
 
 
 def with_model(default: str | None = None) -> Callable[[Command], Command]:
@@ -38,44 +50,57 @@ def with_model(default: str | None = None) -> Callable[[Command], Command]:
         )
         @click.option("-t", "--threads", type=int, help="[default: the cores available]")
         @click.option("--max-length", type=int, help="Cut texts to this many tokens.")
+        @click.option("--builder", metavar="FILE.py", help="Run this file, to define the model.")
         @functools.wraps(command)
         def run(model: str, **options: Any) -> None:
-            loading = {
-                k: options.pop(k) for k in ("revision", "precision", "threads", "max_length")
-            }
-            command(open_model=functools.partial(load, model, **loading), **options)
+            keywords = ("revision", "precision", "threads", "max_length", "builder")
+            loading = {keyword: options.pop(keyword) for keyword in keywords}
+            _check_output(options.get("output"), loading["builder"])
+            command(open_model=Opener(model, loading), **options)
 
         return run
 
     return decorate
 
 
-def with_texts(command: Command) -> Command:
-    """Adds -p, -f and -o, and hands the command `texts` and `output`."""
+def with_texts(*, optional: bool = False) -> Callable[[Command], Command]:
+    """Adds -p and -f, and hands the command `texts`. If they are optional, that may be None."""
+    otherwise = "built-in text" if optional else "standard input"
 
-    @click.option("-p", "--prompt", "prompts", multiple=True, help="A text. May be repeated.")
-    @click.option(
-        "-f",
-        "--file",
-        type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
-        help="UTF-8, one text to a line; blank lines are skipped.  [default: standard input]",
-    )
-    @output_option
-    @functools.wraps(command)
-    def run(prompts: tuple[str, ...], file: Path | None, output: Path | None, **rest: Any) -> None:
-        if prompts and file:
-            raise click.UsageError("give -p or -f, not both")
-        if not prompts and not file and sys.stdin.isatty():
-            raise click.UsageError("give texts with -p, with -f, or on standard input")
-        if file and output and file.exists() and output.exists() and output.samefile(file):
-            raise click.UsageError(f"{output} is the input; writing to it would lose the texts")
-        if output and not output.parent.is_dir():
-            raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
-        if output and output.suffix.lower() == ".jsonl":
-            rest["as_json"] = True
-        command(texts=list(prompts) or _read_lines(file or Path("-")), output=output, **rest)
+    def decorate(command: Command) -> Command:
+        @click.option("-p", "--prompt", "prompts", multiple=True, help="A text. May be repeated.")
+        @click.option(
+            "-f",
+            "--file",
+            type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+            help=f"UTF-8, one text to a line; blank lines are skipped.  [default: {otherwise}]",
+        )
+        @functools.wraps(command)
+        def run(prompts: tuple[str, ...], file: Path | None, **rest: Any) -> None:
+            if prompts and file:
+                raise click.UsageError("give -p or -f, not both")
+            if not prompts and not file:
+                if optional:
+                    return command(texts=None, **rest)
+                if sys.stdin.isatty():
+                    raise click.UsageError("give texts with -p, with -f, or on standard input")
+            _check_output(rest.get("output"), file)
+            return command(texts=list(prompts) or _read_lines(file or Path("-")), **rest)
 
-    return run
+        return run
+
+    return decorate
+
+
+def _check_output(output: Path | None, source: str | Path | None) -> None:
+    if output and not output.parent.is_dir():
+        raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
+    if output and source and output.exists() and Path(source).exists() and output.samefile(source):
+        raise click.UsageError(f"{output} is the input; writing to it would lose it")
+
+
+def wants_json(as_json: bool, output: Path | None) -> bool:
+    return as_json or (output is not None and output.suffix.lower() == ".jsonl")
 
 
 def _read_lines(path: Path) -> list[str]:

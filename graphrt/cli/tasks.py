@@ -11,7 +11,15 @@ from typing import Any
 import click
 import numpy as np
 
-from graphrt.cli.options import check_suffix, json_option, with_model, with_texts, writing
+from graphrt.cli.options import (
+    check_suffix,
+    json_option,
+    output_option,
+    wants_json,
+    with_model,
+    with_texts,
+    writing,
+)
 from graphrt.files import replacing
 from graphrt.formats.sentence import POOLING_MODES
 from graphrt.tasks.model import Model
@@ -19,7 +27,8 @@ from graphrt.tasks.model import Model
 
 @click.command()
 @with_model("sentence-transformers/all-MiniLM-L6-v2")
-@with_texts
+@with_texts()
+@output_option
 @json_option
 @click.option("--pooling", type=click.Choice(POOLING_MODES), help="[default: the model's]")
 @click.option("--normalize/--no-normalize", default=None, help="[default: the model's]")
@@ -38,6 +47,7 @@ def embed(
     Writes a line of numbers for each text or, with -o FILE.npy, one array.
     """
     check_suffix(output, ".npy", ".jsonl")
+    as_json = wants_json(as_json, output)
     as_array = output is not None and output.suffix.lower() == ".npy"
     if as_array and as_json:
         raise click.UsageError("--json cannot be written to a .npy file")
@@ -57,7 +67,8 @@ def embed(
 
 @click.command()
 @with_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-@with_texts
+@with_texts()
+@output_option
 @json_option
 def classify(
     open_model: Callable[[], Model], texts: list[str], output: Path | None, as_json: bool
@@ -67,7 +78,7 @@ def classify(
     results = open_model().classify(texts)
     with writing(output) as file:
         for text, result in zip(texts, results, strict=True):
-            if as_json:
+            if wants_json(as_json, output):
                 print(json.dumps({"text": text} | dataclasses.asdict(result)), file=file)
             else:
                 print(f"{result.label} {result.score:.4f}", file=file)

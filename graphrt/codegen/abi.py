@@ -23,4 +23,7 @@ SEQUENCES, PARTS, ARENA, YIELD, BELL, SERIAL = range(16, 22)
 ARENA_BYTES, SCRATCH_BYTES = 22, 23
 # How many lookups were out of range; then the first one's site, sequence, index and limit.
 FAULTS = 24
+# If TRACE is not zero, it is the address of TRACE_WORDS words for each ticket, and CLOCK is that of
+# C's timespec_get. A ticket records when it began, when it ended, and its thread's scratch address.
+TRACE, CLOCK, TRACE_WORDS = 29, 30, 5
 SLOTS = 32

@@ -17,7 +17,7 @@ from graphrt.codegen.tiles import Matrix
 from graphrt.graph.sizes import product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Position
-from graphrt.ops.views import Permute
+from graphrt.ops.views import Diagonals, Permute
 from graphrt.passes.groups import AttentionGroup, ProductGroup
 from graphrt.simd.values import Count, Index, Pointer, Value
 
@@ -60,6 +60,8 @@ def emit_attention(frame: Frame, group: AttentionGroup) -> None:
             if quantised:
                 with k.loop(block.rows) as r:
                     row = frame.row(query, block.outer(r)).held_in(queries.row(r))
+                    for i in k.vectors(keys.depth, keys.depth & -k.target.lanes):
+                        queries.row(r).store_whole(i, row[i])  # Zeros fill the last vector.
                     steps[r] = row.map(lambda x: x * x).sum()
                 quantise_rows(k, queries, block.rows, keys.depth, steps)
             start, stop = _visible_keys(frame, group, block)
@@ -139,15 +141,21 @@ def _visible_keys(frame: Frame, group: AttentionGroup, block: Block) -> tuple[Co
     k, count = frame.k, frame.size(group.scores.shape[-1])
     if group.visible is None:
         return 0, count
-    start, stop = k.var(count), k.var(0)
-    for keys in k.vectors(count):
+    # In a band, the last row and `reach` more columns of it hold every entry that the block has.
+    view, rank = group.visible.op, group.visible.ndim
+    banded = isinstance(view, Diagonals) and view.axes == (rank - 2, rank - 1)
+    reach = block.rows - 1 if banded and group.visible not in frame.operands else k.index(0)
+    low, high = k.var(k.zeros("i32") + k.index(count + reach, "i32")), k.var(k.zeros("i32"))
+    for keys in k.vectors(count + reach):
         seen = k.var(k.zeros("bool"))
-        with k.loop(block.rows) as r:
+        with k.loop(reach, block.rows) as r:
             seen.value |= frame.read(group.visible, (*block.outer(r), keys))
-        with k.when(k.in_use(seen.value).any()):
-            start.value = k.min(start.value, keys.start)
-            stop.value = k.min(count, keys.start + k.target.lanes)
-    return k.min(start.value, stop.value) & -k.target.panel_width, stop.value
+        with k.when((shown := k.in_use(seen.value)).any()):
+            low.value = k.select(shown, k.min(low.value, keys.vector("i32")), low.value)
+            high.value = k.select(shown, keys.vector("i32") + 1, high.value)
+    start = k.max(low.value.across(k.min).to("i64") - reach, 0)
+    stop = k.min(high.value.across(k.max).to("i64"), count)
+    return k.min(start, stop) & -k.target.panel_width, stop
 
 
 def _finish(

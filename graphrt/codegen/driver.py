@@ -23,19 +23,17 @@ from graphrt.simd.values import Pointer, Value
 
 _SPINS_PER_YIELD = 512  # A waiter may be holding the core that the thread it waits for needs.
 _LINGER_SPINS = 16384  # A few hundred microseconds: the gap between queries in a loop.
+_TIME_UTC = 1
 
 
 def generate(plan: Plan, lengths: Sequence[str], target: Target) -> Module:
     module = Module(target)
-    kernels: list[Compiled] = []
-    known: dict[Hashable, int] = {}
+    kernels: dict[str, Compiled] = {}
     records, site = [], 0
-    for step in plan.steps:
-        number = known.setdefault(structure(step.group), len(known))
-        if number == len(kernels):
-            name = f"{type(step.group).__name__.removesuffix('Group').lower()}_{number}"
-            kernels.append(define_kernel(module, name, step.group, lengths))
-        records.append([number, site, *step.slots])
+    for step, name in zip(plan.steps, kernel_names(plan), strict=True):
+        if name not in kernels:
+            kernels[name] = define_kernel(module, name, step.group, lengths)
+        records.append([list(kernels).index(name), site, *step.slots])
         site += len(step.group.nodes)
 
     def batch(k: Kernel, job: Pointer) -> Batch:
@@ -43,14 +41,23 @@ def generate(plan: Plan, lengths: Sequence[str], target: Target) -> Module:
 
     def prepare(k: Kernel, job: Pointer) -> None:
         _place_arena(batch(k, job), plan)
-        _measure_scratch(batch(k, job), kernels)
+        _measure_scratch(batch(k, job), list(kernels.values()))
 
     def work(k: Kernel, job: Pointer, scratch: Pointer, heard: Value) -> None:
-        _work(batch(k, job), kernels, records, scratch, heard)
+        _work(batch(k, job), list(kernels.values()), records, scratch, heard)
 
     module.define("prepare", ["i64*"], prepare, public=True)
     module.define("work", ["i64*", "u8*", "i64"], work, public=True)
     return module
+
+
+def kernel_names(plan: Plan) -> list[str]:
+    """The function that each step calls."""
+    known: dict[Hashable, int] = {}
+    return [
+        f"{step.group.template}_{known.setdefault(structure(step.group), len(known))}"
+        for step in plan.steps
+    ]
 
 
 def sites(plan: Plan) -> list[Tensor]:
@@ -101,6 +108,12 @@ def _work(
             with k.when((spins.value % _SPINS_PER_YIELD).equals(0)):
                 k.call_address(job[abi.YIELD])
 
+    def stamp(ticket: Value, word: int) -> None:
+        with k.when(job[abi.TRACE].differs(0), rarely=True):
+            times = k.pointer(job[abi.TRACE], "i64") + ticket * abi.TRACE_WORDS
+            k.call_address(job[abi.CLOCK], times + word, k.typed(_TIME_UTC, "i32"))
+            times[4] = scratch.address
+
     with k.when(owner):
         bell[0] = job[abi.SERIAL]  # Rung here, when the owner has let go of Python's lock.
     with k.repeat() as leave_if:
@@ -109,8 +122,10 @@ def _work(
         step, part = ticket // parts, ticket % parts
         wait(lambda _: finished.acquire() >= step * parts)
         record = table + starts[step]
+        stamp(ticket, 0)
         for number in k.cases(record[0], range(len(kernels))):
             k.call(kernels[number].function, job, batch.table, record + 1, scratch, part)
+        stamp(ticket, 2)
         finished.advance()
     with k.when(owner):
         wait(lambda _: finished.acquire() >= tickets)

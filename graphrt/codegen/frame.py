@@ -117,7 +117,8 @@ class Frame:
                 elif node in self.operands:
                     values[node] = self.memory[node][self.offset(node, here)]
                 elif isinstance(node.op, Elementwise):
-                    values[node] = node.op.emit(self.k, *map(value, node.inputs))
+                    result = node.op.emit(self.k, *map(value, node.inputs))
+                    values[node] = self.k.typed(result, node.dtype)
                 else:
                     assert isinstance(node.op, Indexed)
                     values[node] = node.op.emit(self, node, here)

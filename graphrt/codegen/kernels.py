@@ -10,8 +10,11 @@ from graphrt.codegen.attention import emit_attention, emit_product
 from graphrt.codegen.dense import emit_dense
 from graphrt.codegen.frame import Batch, Frame
 from graphrt.codegen.rows import emit_rows
+from graphrt.errors import GraphError
+from graphrt.graph.origin import blaming
 from graphrt.graph.sizes import Dim
 from graphrt.graph.tensor import Tensor
+from graphrt.ops.kinds import Elementwise, RowOp, broadcast
 from graphrt.passes.groups import (
     AttentionGroup,
     DenseGroup,
@@ -22,6 +25,7 @@ from graphrt.passes.groups import (
 )
 from graphrt.simd.kernel import Kernel
 from graphrt.simd.module import Module
+from graphrt.simd.targets import Target
 from graphrt.simd.values import Pointer, Value
 
 _TEMPLATES: dict[type[Group], Any] = {
@@ -40,7 +44,9 @@ class Compiled:
     scratch_bytes: Dim
 
 
-def define_kernel(module: Module, name: str, group: Group, lengths: Sequence[str]) -> Compiled:
+def define_kernel(
+    module: Module, name: str, group: Group, lengths: Sequence[str], public: bool = False
+) -> Compiled:
     compiled = Compiled(None, 0)
 
     def body(
@@ -50,8 +56,23 @@ def define_kernel(module: Module, name: str, group: Group, lengths: Sequence[str
         _TEMPLATES[type(group)](frame, group)
         compiled.scratch_bytes = frame.scratch_bytes
 
-    compiled.function = module.define(name, ["i64*", "i64*", "i64*", "u8*", "i64"], body)
+    compiled.function = module.define(name, ["i64*", "i64*", "i64*", "u8*", "i64"], body, public)
     return compiled
+
+
+def lowering(node: Tensor, target: Target) -> str:
+    """The LLVM IR of one node alone. It shows up a faulty op, and stands for that op's code."""
+    if not isinstance(node.op, Elementwise | RowOp):
+        raise GraphError(f"op {node.op.name!r} must be an rt.Elementwise or an rt.RowOp")
+    module, group = Module(target), RowGroup(node, {node}, nodes=[node], outputs=[node])
+    with blaming(f"emit of {node.op.name}, used at {node.origin},"):
+        if isinstance(node.op, Elementwise) and node.shape != broadcast(
+            x.shape for x in node.inputs
+        ):
+            raise GraphError(f"an elementwise op cannot change its operands' shape to {node.type}")
+        lengths = node.lengths.union(*(operand.lengths for operand in node.inputs))
+        define_kernel(module, "alone", group, sorted(lengths))
+    return str(module)
 
 
 def structure(group: Group) -> Hashable:
@@ -68,5 +89,5 @@ def structure(group: Group) -> Hashable:
         type(group).__name__,
         tuple((x.type, is_shared(x)) for x in operands),
         tuple((node.op.name, repr(node.op), numbered(node.inputs)) for node in group.nodes),
-        tuple(numbered(getattr(group, field.name)) for field in fields(group)),
+        tuple(numbered(getattr(group, field.name)) for field in fields(group) if field.compare),
     )

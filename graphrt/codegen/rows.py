@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from graphrt.codegen.frame import Frame
+from graphrt.errors import GraphError
 from graphrt.graph.sizes import product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Position, RowOp
@@ -29,7 +30,13 @@ def _compute(frame: Frame, node: Tensor, outer: Position, keep: bool) -> Row | V
     """Do what must be done now for one node's row; None if its readers can do it all."""
     result: Row | Value
     if isinstance(node.op, RowOp):
-        result = node.op.emit(frame.k, frame.row(node.inputs[0], outer))
+        (x,) = node.inputs
+        result = node.op.emit(frame.k, frame.row(x, outer))
+        if not isinstance(result, Row | Value) or getattr(result, "lanes", 1) > 1:
+            raise GraphError(f"it must return a row or one number, not {type(result).__name__}")
+        # Memory is laid out by the type rule, so a row of another width would overrun it.
+        if node.shape != (x.shape if isinstance(result, Row) else (*x.shape[:-1], 1)):
+            raise GraphError(f"what it returns for each row of {x.type} does not make {node.type}")
     else:
         result = frame.row(node, outer)
     if isinstance(result, Row) and set(node.shape[-1:]) <= {1}:

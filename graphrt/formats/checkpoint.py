@@ -8,7 +8,7 @@ from typing import Any, Self
 from graphrt.errors import ModelError
 from graphrt.formats.hub import locate
 from graphrt.formats.sentence import Dense, SentenceSettings
-from graphrt.formats.settings import read_json
+from graphrt.formats.settings import Settings, read_json
 from graphrt.formats.tensors import Tensors
 
 
@@ -27,6 +27,10 @@ class Checkpoint:
         if not (config := folder / "config.json").exists():
             raise ModelError(f"{config} is missing; give the folder that a model was saved to")
         return cls(os.fspath(model), folder, read_json(config, dict), Tensors(folder), sentence)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.folder / "config.json", self.config)
 
     def verify(self) -> None:
         """Raise if any mapped file was changed since it was opened. Cheap enough for every run."""

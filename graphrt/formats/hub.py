@@ -8,6 +8,7 @@ from pathlib import Path
 
 from graphrt.errors import InputError, ModelError
 from graphrt.formats.settings import one_line, reading
+from graphrt.formats.tensors import WEIGHT_FILES
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _SILENCE_SECONDS = 20
@@ -20,10 +21,17 @@ _USEFUL = re.compile(
     | model\.safetensors
     | (?P<vocabulary>vocab\.txt|vocab\.json|merges\.txt)
     | (?P<shard>model\.safetensors\.index\.json|[\w.-]+-\d+-of-\d+\.safetensors)
+    | (?P<pickle>pytorch_model\.bin)
+    | (?P<pickled_shard>pytorch_model\.bin\.index\.json|pytorch_model-\d+-of-\d+\.bin)
     )""",
     re.VERBOSE,
 )
-_SUPERSEDED_BY = {"vocabulary": "tokenizer.json", "shard": "model.safetensors"}
+_SUPERSEDED_BY = {
+    "vocabulary": ("tokenizer.json",),
+    "shard": WEIGHT_FILES[:1],
+    "pickle": WEIGHT_FILES[:2],
+    "pickled_shard": WEIGHT_FILES[:3],
+}
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
@@ -49,7 +57,8 @@ def _needed(listing: Collection[str]) -> list[str]:
         for match in filter(None, map(_USEFUL.fullmatch, listing))
         if not any(
             match[kind] and match["folder"] + better in listing
-            for kind, better in _SUPERSEDED_BY.items()
+            for kind, betters in _SUPERSEDED_BY.items()
+            for better in betters
         )
     ]
 

@@ -1,4 +1,4 @@
-"""The tensors of a safetensors checkpoint, as read-only views on memory maps."""
+"""The tensors of a checkpoint, as read-only views on memory maps."""
 
 import json
 import mmap
@@ -8,14 +8,19 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from safetensors import safe_open
 
 from graphrt.errors import ModelError
+from graphrt.formats.pickled import Place, read_places
 from graphrt.formats.settings import Settings, reading
 
+WEIGHT_FILES = (  # The first that a folder has is used.
+    "model.safetensors", "model.safetensors.index.json",
+    "pytorch_model.bin", "pytorch_model.bin.index.json",
+)  # fmt: skip
 _NUMPY_TYPES = {"f32": "<f4", "f16": "<f2", "bf16": "<u2"}
 _LEGACY_NAMES = {"gamma": "weight", "beta": "bias"}
 _WORTH_RELEASING = 128 << 20
@@ -32,11 +37,12 @@ class Stored(NamedTuple):
 class MissingTensorError(ModelError, KeyError):
     """Also a KeyError, which `Mapping.get` relies on."""
 
+    name = ""
     __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
 class Tensors(Mapping[str, Stored]):
-    """The tensors in a folder's model.safetensors, or in its shards."""
+    """The tensors in a folder's model.safetensors or pytorch_model.bin, or in its shards."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -77,31 +83,28 @@ class Tensors(Mapping[str, Stored]):
 class _MappedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        # safe_open checks the header against the file's size, but can only copy tensors out.
-        with reading(path), path.open("rb") as file, safe_open(path, "numpy"):
+        with reading(path), path.open("rb") as file:
             self._descriptor = os.dup(file.fileno())
             weakref.finalize(self, os.close, self._descriptor)
             self._identity = _identity(self._descriptor)
             self._opened_as = self._state()
+            self.entries = _read_places(file, path)
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            header = file.read(int.from_bytes(file.read(8), "little"))
-            self._data_start = file.tell()
-            stored: dict[str, Any] = json.loads(header)
-        # A tied tensor is stored once, and the metadata maps its other names to that one.
-        metadata = stored.pop("__metadata__", None) or {}
-        tied = {alias: stored[name] for alias, name in metadata.items() if name in stored}
-        self.entries = tied | stored
+            if any(place.stop > len(self._map) for place in self.entries.values()):
+                raise ValueError("it is cut short")
 
     def view(self, name: str) -> Stored:
-        entry = self.entries[name]
-        dtype = entry["dtype"].lower()
+        dtype, shape, start, stop, strides = place = self.entries[name]
         if dtype not in _NUMPY_TYPES:
             raise ModelError(
                 f"{name} in {self.path} is {dtype}; save the model as f32, f16 or bf16"
             )
-        start, end = (self._data_start + offset for offset in entry["data_offsets"])
-        array = np.frombuffer(memoryview(self._map)[start:end], _NUMPY_TYPES[dtype])
-        return Stored(array.reshape(entry["shape"]), dtype, f"{self._identity} {entry}")
+        with reading(f"{name} in {self.path}"):
+            data = np.frombuffer(self._map, np.uint8, stop - start, start)
+            array = np.ndarray(shape, _NUMPY_TYPES[dtype], data, strides=strides)
+            if array.nbytes > len(data):
+                raise ValueError("it is larger than its storage")
+        return Stored(np.asarray(array, order="C"), dtype, f"{self._identity} {place}")
 
     def verify(self) -> None:
         if self._state() != self._opened_as:
@@ -132,19 +135,33 @@ def _identity(descriptor: int) -> str:
     )
 
 
+def _read_places(file: BinaryIO, path: Path) -> dict[str, Place]:
+    if path.suffix != ".safetensors":
+        return read_places(file, str(path))
+    # safe_open checks the header against the file's size, but can only copy tensors out.
+    with safe_open(path, "numpy"):
+        stored: dict[str, Any] = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    metadata, first = stored.pop("__metadata__", None) or {}, file.tell()
+    places = {
+        name: Place(x["dtype"].lower(), tuple(x["shape"]), *(first + n for n in x["data_offsets"]))
+        for name, x in stored.items()
+    }
+    # A tied tensor is stored once, and the metadata maps its other names to that one.
+    return {alias: places[name] for alias, name in metadata.items() if name in places} | places
+
+
 def _weight_files(folder: Path) -> list[Path]:
-    if (whole := folder / "model.safetensors").exists():
-        return [whole]
-    if not (index_path := folder / "model.safetensors.index.json").exists():
-        raise ModelError(
-            f"{whole} is missing; graphrt does not read pytorch_model.bin, "
-            "so convert such a model by loading it in transformers and saving it again"
-        )
-    index = Settings.read(index_path)
+    for name in WEIGHT_FILES:
+        if (path := folder / name).exists():
+            return _shards(Settings.read(path)) if path.suffix == ".json" else [path]
+    raise ModelError(f"{folder / WEIGHT_FILES[0]} is missing, and so is pytorch_model.bin")
+
+
+def _shards(index: Settings) -> list[Path]:
     shards = index.get("weight_map", dict, {}).values()
     if not shards or not all(isinstance(name, str) and Path(name).name == name for name in shards):
         raise index.refusal("weight_map", "a map from tensor names to files in the same folder")
-    return [folder / name for name in sorted(set(shards))]
+    return [index.path.with_name(name) for name in sorted(set(shards))]
 
 
 def _modern(name: str) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, as_dtype
+from graphrt.graph.origin import located
 from graphrt.graph.sizes import Size, as_shape
 from graphrt.graph.sources import Input, Parameter, Source, State, constant
 from graphrt.graph.tensor import Tensor, ancestry
@@ -24,19 +26,24 @@ class Graph:
         self.inputs: dict[str, Tensor] = {}  # State included.
         self.outputs: dict[str, Tensor] = {}  # A state's next value goes under the state's name.
         self.entries: dict[str, tuple[str, ...]] = {}
+        self.rebuilt: Mapping[Tensor, Tensor] = {}  # If a pass made it: what each old node became.
 
+    @located
     def input(self, name: str, shape: Iterable[int | str | Size], dtype: str = "f32") -> Tensor:
         """An array given for each sequence. A string in the shape names a length."""
         return self.declare(Input(name, as_shape(shape), as_dtype(dtype)))
 
+    @located
     def state(self, name: str, shape: Iterable[int | str | Size], dtype: str = "f32") -> Tensor:
         """An array that each sequence keeps between runs; `update` gives its next value."""
         return self.declare(State(name, as_shape(shape), as_dtype(dtype)))
 
+    @located
     def constant(self, name: str, array: Any) -> Tensor:
         """Fixed numbers, which the compiler may fold and pack."""
         return constant(name, array)()
 
+    @located
     def parameter(self, name: str, array: Array) -> Tensor:
         """A float32 array that programs read in place, so that it can be changed between runs."""
         if not isinstance(array, np.ndarray):
@@ -50,6 +57,7 @@ class Graph:
         self.inputs[source.label] = source()
         return self.inputs[source.label]
 
+    @located
     def output(self, name: str, tensor: Tensor) -> None:
         _check_new(name, self.outputs)
         if not isinstance(tensor, Tensor):
@@ -63,7 +71,9 @@ class Graph:
         if name in self.states and not _can_become(self.inputs[name], tensor):
             raise GraphError(f"state {name!r} is {self.inputs[name].type}, not {tensor.type}")
         self.outputs[name] = tensor
+        _number_names(self.nodes())
 
+    @located
     def update(self, state: Tensor, value: Tensor) -> None:
         """Say what a state holds after each run. Axes with a named length may change size."""
         if not isinstance(state, Tensor) or not isinstance(state.op, State):
@@ -87,6 +97,24 @@ class Graph:
             raise GraphError("the graph has no outputs; name one with Graph.output")
         return self.with_outputs({name: self.outputs[name] for name in names})
 
+    def tap(self, *names: str) -> Graph:
+        """The part that computes these named tensors, with them as its outputs. `*` matches any."""
+        known = self.names
+        if not names:
+            raise GraphError(f"say which tensors to give; {_listing(known)}")
+        outputs: dict[str, Tensor] = {}
+        for name in names:
+            pattern = re.compile(re.escape(str(name)).replace(r"\*", ".*"), re.DOTALL)
+            if not (found := list(filter(pattern.fullmatch, known))):
+                raise GraphError(f"no tensor is named {name!r}; {_listing(known)}")
+            outputs |= {each: known[each] for each in found}
+        return self.with_outputs(outputs)
+
+    @property
+    def names(self) -> dict[str, Tensor]:
+        """The tensors that `Tensor.named` marked, and the outputs."""
+        return {name: node for node in self.nodes() for name in node.names} | self.outputs
+
     def with_outputs(self, outputs: Mapping[str, Tensor]) -> Graph:
         graph = Graph()
         graph.inputs, graph.outputs = dict(self.inputs), dict(outputs)
@@ -99,6 +127,10 @@ class Graph:
     def nodes(self) -> list[Tensor]:
         """The inputs and every tensor that an output needs, each after its own inputs."""
         return ancestry([*self.inputs.values(), *self.outputs.values()])
+
+    def numbers(self) -> dict[Tensor, int]:
+        """Each node's number, which is the same in every form that the graph is written in."""
+        return {node: number for number, node in enumerate(self.nodes())}
 
     def users(self) -> Mapping[Tensor, list[Tensor | None]]:
         """Who reads each tensor, once per use. None stands for the caller, who reads outputs."""
@@ -115,11 +147,17 @@ class Graph:
 
         return describe(self)
 
+    def _repr_html_(self) -> str:
+        from graphrt.drawing.page import embedded, page
+        from graphrt.graph.picture import node_boxes
+
+        return embedded(page("graphrt", {"Graph": list(node_boxes(self).values())}))
+
     def to_networkx(self) -> nx.MultiDiGraph[int]:
         """Nodes are numbered as in the text form; an edge's key is the operand's position."""
         import networkx as nx
 
-        numbers = {node: number for number, node in enumerate(self.nodes())}
+        numbers = self.numbers()
         graph: nx.MultiDiGraph[int] = nx.MultiDiGraph()
         for node, number in numbers.items():
             graph.add_node(
@@ -129,6 +167,7 @@ class Graph:
                 shape=node.shape,
                 dtype=node.dtype,
                 origin=node.origin,
+                names=node.names,
                 outputs=[name for name, tensor in self.outputs.items() if tensor is node],
             )
             for position, operand in enumerate(node.inputs):
@@ -159,6 +198,26 @@ def _check_new(name: str, taken: Mapping[str, object]) -> None:
         raise GraphError(f"a name must be a string, not {name!r}")
     if name in taken:
         raise GraphError(f"the name {name!r} is already taken in this graph")
+
+
+def _number_names(nodes: Iterable[Tensor]) -> None:
+    taken: dict[str, Tensor] = {}
+    counts: Counter[str] = Counter()
+    for node in nodes:
+        for position, pattern in enumerate(node.names):
+            while (name := pattern.replace("#", str(counts[pattern]))) in taken and name != pattern:
+                counts[pattern] += 1
+            if taken.setdefault(name, node) is not node:
+                raise GraphError(
+                    f"two tensors are named {name!r}, from {taken[name].origin} and {node.origin}; "
+                    "put a # in the name, to have them numbered"
+                )
+            node.names = (*node.names[:position], name, *node.names[position + 1 :])
+
+
+def _listing(names: Iterable[str]) -> str:
+    forms = dict.fromkeys(re.sub(r"\d+", "*", name) for name in names)
+    return f"the names are {', '.join(forms)}"
 
 
 def _can_become(state: Tensor, value: Tensor) -> bool:

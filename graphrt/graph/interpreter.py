@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.errors import InputError
+from graphrt.errors import GraphError, InputError
 from graphrt.graph.graph import Graph, check_graph
 from graphrt.graph.op import DTYPES, Array
+from graphrt.graph.origin import blaming
 from graphrt.graph.signature import Signature
+from graphrt.graph.sizes import evaluate, spell
 from graphrt.graph.sources import Input
 from graphrt.graph.tensor import Tensor, ancestry
 
@@ -27,22 +29,36 @@ def interpret(graph: Graph, /, **inputs: Any) -> dict[str, Array]:
 
 
 def compute(
-    tensors: Iterable[Tensor], inputs: Mapping[str, Array], lengths: Mapping[str, int]
+    tensors: Iterable[Tensor],
+    inputs: Mapping[str, Array],
+    lengths: Mapping[str, int],
+    given: Mapping[Tensor, Array] = {},
 ) -> Iterator[tuple[Tensor, Array]]:
-    """Each tensor with its value, as it becomes known. Values are dropped after their last use."""
+    """Each tensor with its value, as it becomes known. Values are dropped after their last use.
+
+    The readers of a tensor in `given` see that value in place of the one worked out.
+    """
     wanted = set(tensors)
     nodes = ancestry(wanted)
     last_reader = {x: node for node in nodes for x in (node, *node.inputs)}
     values: dict[Tensor, Array] = {}
     for node in nodes:
-        with np.errstate(all="ignore"):  # Infinity and NaN are results, as in compiled code.
-            if isinstance(node.op, Input):
-                result = inputs[node.op.label]
-            else:
-                result = node.op.bound(lengths).reference(*(values[x] for x in node.inputs))
-            values[node] = np.asarray(result, DTYPES[node.dtype])
+        if isinstance(node.op, Input):
+            result = inputs[node.op.label]
+        else:
+            result = _apply(node, [values[x] for x in node.inputs], lengths)
         if node in wanted:
-            yield node, values[node]
+            yield node, result
+        values[node] = given.get(node, result)
         for tensor in {node, *node.inputs}:
             if last_reader[tensor] is node:
                 del values[tensor]
+
+
+def _apply(node: Tensor, operands: list[Array], lengths: Mapping[str, int]) -> Array:
+    who = f"reference of {node.op.name}, used at {node.origin},"
+    with blaming(who), np.errstate(all="ignore"):  # NaN is a result, as in compiled code.
+        result = np.asarray(node.op.bound(lengths).reference(*operands), DTYPES[node.dtype])
+    if result.shape != tuple(evaluate(dim, lengths) for dim in node.shape):
+        raise GraphError(f"{who} gave {spell(result.shape)}, but its type is {node.type}")
+    return result

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, data
 
 import numpy as np
 
+from graphrt.errors import GraphError
+from graphrt.graph.origin import locate
 from graphrt.graph.sizes import Dim, Shape, Size, evaluate, spell
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ class Op:
 
     name: ClassVar[str]
     version: ClassVar[int | None]  # None marks the compiler's own forms, which are never saved.
+    family: ClassVar[str] = "plain"  # For pictures.
     varies: ClassVar[Varies] = Varies.NEVER  # Apart from what its inputs bring.
 
     def infer(self, *inputs: Any) -> Type:
@@ -66,7 +69,7 @@ class Op:
 
     def reference(self, *inputs: Any) -> Any:
         """What the op means, in NumPy."""
-        raise NotImplementedError
+        raise NotImplementedError("the op has no `reference` method")
 
     def requires(self, *inputs: Any) -> Iterable[Dim]:
         """Sizes that must not be negative when the graph runs."""
@@ -97,10 +100,32 @@ class Op:
 
         return dataclasses.replace(self, **{k: bind(v) for k, v in self.attributes.items()})
 
+    def __post_init__(self) -> None:
+        # Nodes are told apart by their attributes' text, which for an array is abridged.
+        if is_foreign(type(self)):
+            if "name" not in vars(type(self)):
+                problem = 'an op needs @rt.op("name") above its class'
+            elif not _is_plain(tuple(self.attributes.values())):
+                problem = "attributes are numbers, strings or tuples; pass arrays as operands"
+            else:
+                return
+            raise locate(GraphError(problem), type(self).__name__, [])
+
     def __call__(self, *inputs: Any) -> Tensor:
         from graphrt.graph.tensor import Tensor
 
         return Tensor(self, inputs)
+
+
+def is_foreign(kind: type[Op]) -> bool:
+    """Whether an op is defined outside graphrt."""
+    return not kind.__module__.startswith("graphrt.")
+
+
+def _is_plain(item: object) -> bool:
+    if isinstance(item, tuple):
+        return all(map(_is_plain, item))
+    return item is None or isinstance(item, int | float | str | Size)
 
 
 REGISTRY: dict[str, type[Op]] = {}
@@ -110,6 +135,10 @@ OpType = TypeVar("OpType", bound=type[Op])
 @dataclass_transform(frozen_default=True)
 def op(name: str, version: int | None = 1) -> Callable[[OpType], OpType]:
     """Register an op; its annotated fields become attributes. A new meaning needs a new version."""
+    if not isinstance(name, str) or not name.isidentifier():
+        raise GraphError(f'write @op("name"), with one word as the name, not {name!r}')
+    if name in REGISTRY and not is_foreign(REGISTRY[name]):
+        raise GraphError(f"graphrt has an op called {name!r}; choose another name")
 
     def register(cls: OpType) -> OpType:
         cls.name, cls.version = name, version

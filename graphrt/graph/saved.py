@@ -17,24 +17,26 @@ from graphrt.errors import GraphError
 from graphrt.files import replacing
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import DTYPES, REGISTRY
+from graphrt.graph.origin import brief
 from graphrt.graph.sizes import Size, from_terms
-from graphrt.graph.sources import Input
+from graphrt.graph.sources import Input, Stored
 from graphrt.graph.tensor import Tensor
 
 FORMAT, VERSION = "graphrt graph", 1
 
 
-def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    numbers = {node: number for number, node in enumerate(graph.nodes())}
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        "nodes": [_record(node, numbers) for node in numbers],
-        "outputs": {name: numbers[tensor] for name, tensor in graph.outputs.items()},
-        "entries": graph.entries,
-    }
-    with replacing(path) as draft:
-        draft.write_bytes(msgpack.packb(document, default=encode))
+def save(graph: Graph, path: str | os.PathLike[str], **remarks: Any) -> None:
+    """`remarks` are further keys, for other readers; loading passes over them."""
+    numbers, packer = graph.numbers(), msgpack.Packer(default=encode)
+    outputs = {name: numbers[tensor] for name, tensor in graph.outputs.items()}
+    facts = {"format": FORMAT, "version": VERSION, "outputs": outputs, "entries": graph.entries}
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(packer.pack_map_header(len(facts | remarks) + 1))
+        for key, value in (facts | remarks).items():
+            file.write(packer.pack(key) + packer.pack(value))
+        file.write(packer.pack("nodes") + packer.pack_array_header(len(numbers)))
+        for node in numbers:  # One at a time, so that only one tensor is ever copied.
+            file.write(packer.pack(_record(node, numbers)))
 
 
 def _record(node: Tensor, numbers: dict[Tensor, int]) -> dict[str, Any]:
@@ -44,11 +46,19 @@ def _record(node: Tensor, numbers: dict[Tensor, int]) -> dict[str, Any]:
         "op": node.op.name,
         "version": node.op.version,
         "inputs": [numbers[operand] for operand in node.inputs],
-        "attributes": {k: v for k, v in node.op.attributes.items() if k != "identity"},
+        "attributes": {
+            name: value
+            for name, value in node.op.attributes.items()
+            if not (isinstance(node.op, Stored) and name == "identity")
+        },
+        "names": node.names,
+        "origin": brief(node.origin),
     }
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
+    if Path(path).suffix.lower() in (".json", ".dot"):
+        raise GraphError(f"{path} is for reading, and has no weights; save the graph as .msgpack")
     try:
         return _rebuild(
             msgpack.unpackb(Path(path).read_bytes(), object_hook=decode, use_list=False)
@@ -73,11 +83,14 @@ def _rebuild(document: dict[str, Any]) -> Graph:
         if kind is None or kind.version is None or kind.version != record["version"]:
             raise GraphError(
                 f"op {record['op']!r} version {record['version']} is unknown; "
-                "import the code that defines it, or upgrade graphrt"
+                "run the code that defines it (--builder), or upgrade graphrt"
             )
         op = kind(**record["attributes"])
         operands = [nodes[number] for number in record["inputs"]]
         nodes.append(graph.declare(op) if isinstance(op, Input) else Tensor(op, operands))
+        nodes[-1].origin = brief(record["origin"])
+        for name in record["names"]:
+            nodes[-1].named(name)
     for name, number in document["outputs"].items():
         graph.output(name, nodes[number])
     for name, outputs in document["entries"].items():

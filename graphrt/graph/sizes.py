@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from graphrt.errors import GraphError
+from graphrt.graph.origin import locate
 
 Monomial = tuple[str, ...]
 Dim: TypeAlias = "int | Size"
@@ -48,7 +49,8 @@ class Size:
     def _refuse(self, other: object = None) -> Any:
         if hasattr(other, "op"):  # A tensor, which knows what to do with a length.
             return NotImplemented
-        raise GraphError(f"{self} is not known while building; ops.cont makes a tensor of it")
+        error = GraphError(f"{self} is not known while building; ops.cont makes a tensor of it")
+        raise locate(error, "arithmetic", [])
 
     __float__ = __pow__ = __truediv__ = __rtruediv__ = __floordiv__ = __lt__ = __gt__ = _refuse
 

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from types import FrameType
 from typing import Any, NoReturn
 
-from graphrt.errors import GraphError
-from graphrt.graph.op import REGISTRY, Op, Type, Varies
-from graphrt.graph.sizes import names_in
+from graphrt.errors import GraphError, sketch
+from graphrt.graph.op import COMPUTED, REGISTRY, Op, Type, Varies, is_foreign
+from graphrt.graph.origin import caller, locate
+from graphrt.graph.sizes import as_shape, names_in
 
-_PACKAGE = Path(__file__).parent.parent
-_INTERNAL = (str(_PACKAGE / "graph"), str(_PACKAGE / "ops"))
 _serials = itertools.count()
 
 
@@ -30,28 +26,20 @@ def _arithmetic(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     return _operator(name), _operator(name, swap=True)
 
 
-def _caller() -> str:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_INTERNAL):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-
-
 class Tensor:
     def __init__(self, op: Op, inputs: Sequence[Any]) -> None:
         self.op = op
         self.inputs: tuple[Tensor, ...] = tuple(inputs)
-        self.origin = _caller()  # The builder's file and line.
+        self.origin = caller()
+        self.names: tuple[str, ...] = ()
         self.serial = next(_serials)  # Inputs are made first, so this is a topological order.
         try:
             for operand in inputs:
-                if not isinstance(operand, Tensor):
-                    raise GraphError(f"it takes a graph's tensors, not {type(operand).__name__}")
-            self.type: Type = op.infer(*inputs)
+                check_tensor(operand)
+            self.type = _checked_type(op, inputs)
             self.requires = tuple(op.requires(*inputs))
         except GraphError as error:
-            given = ", ".join(str(x.type) if isinstance(x, Tensor) else "?" for x in inputs)
-            raise GraphError(f"{op.name}({given}) at {self.origin}: {error}") from None
+            raise locate(error, op.name, inputs) from None
         self.shape, self.dtype = self.type
         self.lengths = names_in((self.shape, tuple(op.attributes.values())))
         own = Varies.BY_SEQUENCE if self.lengths else op.varies
@@ -63,6 +51,16 @@ class Tensor:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def named(self, name: str) -> Tensor:
+        """This tensor, now to be had by name. A `#` becomes 0, then 1 the next time, and so on."""
+        if not isinstance(name, str) or not name:
+            self._refuse("named", f"a name must be a string, not {name!r}")
+        self.names += (name,)
+        return self
+
+    def _refuse(self, who: str, why: str) -> NoReturn:
+        raise locate(GraphError(why), who, [self])
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.type}>"
@@ -92,14 +90,16 @@ class Tensor:
         return REGISTRY["logical_not"]()(self)
 
     def __pow__(self, exponent: Any) -> Tensor:
+        if isinstance(exponent, Tensor):
+            self._refuse("pow", "for a tensor as the exponent, use ops.exp and ops.log")
         if exponent in (0.5, -0.5) or exponent in range(-16, 0):
             return REGISTRY["sqrt"]()(self) if exponent == 0.5 else 1 / self**-exponent
         if exponent not in range(1, 17):
-            raise GraphError(f"{self} ** {exponent!r} at {_caller()}: use ops.exp and ops.log")
+            self._refuse("pow", f"for the exponent {exponent!r}, use ops.exp and ops.log")
         return self if exponent == 1 else self * self ** (exponent - 1)
 
     def __matmul__(self, other: Any) -> NoReturn:
-        raise GraphError(f"{self} @ ... at {_caller()}: write x @ w.T as ops.mul_mat(w, x)")
+        self._refuse("matmul", "write x @ w.T as ops.mul_mat(w, x)")
 
     __rmatmul__ = __matmul__
 
@@ -108,10 +108,28 @@ class Tensor:
         return view.of(self, index)  # type: ignore[no-any-return]
 
     def __bool__(self) -> NoReturn:
-        raise GraphError(f"{self} at {_caller()} has no value while building; use ops.where")
+        self._refuse("bool", "a tensor has no value while building; use ops.where")
 
     def __iter__(self) -> NoReturn:
-        raise GraphError(f"{self} at {_caller()} cannot be looped over; index it instead")
+        self._refuse("iter", "a tensor cannot be looped over; index it instead")
+
+
+def _checked_type(op: Op, inputs: Sequence[Tensor]) -> Type:
+    if not is_foreign(type(op)):
+        return op.infer(*inputs)
+    try:
+        result = op.infer(*inputs)
+    except TypeError as error:  # Such as the wrong number of operands.
+        raise GraphError(str(error)) from error
+    if not isinstance(result, Type) or result.dtype not in COMPUTED:
+        raise GraphError(f"infer must give an rt.Type of f32, i32 or bool, not {sketch(result)}")
+    return Type(as_shape(result.shape), result.dtype)
+
+
+def check_tensor(x: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise GraphError(f"it takes a graph's tensors, not {sketch(x)}")
+    return x
 
 
 def ancestry(tensors: Iterable[Tensor]) -> list[Tensor]:

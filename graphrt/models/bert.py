@@ -1,9 +1,10 @@
 """BERT: Devlin et al., 2019."""
 
+from graphrt.blocks import activation, attention, layer_norm, linear
+from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
-from graphrt.models.blocks import activation, attention, layer_norm, linear
-from graphrt.models.builder import Config, Tokens, Weights, architecture
-from graphrt.ops import get_rows, tanh
+from graphrt.models.builder import Tokens, architecture
+from graphrt.ops import get_rows
 
 
 @architecture("bert")
@@ -20,17 +21,14 @@ def encoder(cfg: Config, w: Weights, text: Tokens, positions: Tensor) -> Tensor:
     x = get_rows(w.embeddings.word_embeddings.weight, text.ids)
     x += get_rows(w.embeddings.token_type_embeddings.weight, text.segments)
     x += get_rows(w.embeddings.position_embeddings.weight, positions)
-    x = layer_norm(x, w.embeddings.LayerNorm, eps)
+    x = layer_norm(x, w.embeddings.LayerNorm, eps).named("embeddings")
     for number in range(cfg.get("num_hidden_layers", 12)):
         layer = w.encoder.layer[number]
         q, k, v = (linear(x, layer.attention.self[name]) for name in ("query", "key", "value"))
         merge = layer.attention.output
         x = layer_norm(x + linear(attention(q, k, v, heads), merge.dense), merge.LayerNorm, eps)
-        hidden = activation(cfg, "hidden_act")(linear(x, layer.intermediate.dense))
+        x.named("layer.#.attended")
+        hidden = activation(cfg)(linear(x, layer.intermediate.dense))
         x = layer_norm(x + linear(hidden, layer.output.dense), layer.output.LayerNorm, eps)
+        x.named("layer.#.output")
     return x
-
-
-@bert.head("classify")
-def classify(cfg: Config, w: Weights, x: Tensor) -> Tensor:
-    return linear(tanh(linear(x[:1], w.pooler.dense)), w.classifier)

@@ -1,9 +1,10 @@
 """RoBERTa: Liu et al., 2019. BERT's encoder, with positions that start after the padding id."""
 
+from graphrt.blocks import linear
+from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import encoder
-from graphrt.models.blocks import linear
-from graphrt.models.builder import Config, Tokens, Weights, architecture
+from graphrt.models.builder import Tokens, architecture
 from graphrt.ops import cumsum, tanh
 
 

@@ -36,21 +36,29 @@ class Operator(Elementwise):
 
 @op("add")
 class Add(Operator):
+    """`a + b`."""
+
     function = operator.add
 
 
 @op("sub")
 class Sub(Operator):
+    """`a - b`."""
+
     function = operator.sub
 
 
 @op("mul")
 class Mul(Operator):
+    """`a * b`."""
+
     function = operator.mul
 
 
 @op("div")
 class Div(Operator):
+    """`a / b`, in f32."""
+
     function, takes = operator.truediv, ("f32",)
 
 
@@ -61,6 +69,8 @@ class Neg(Operator):
 
 @op("abs")
 class Abs(Operator):
+    """The absolute value; also `abs(x)`."""
+
     function = operator.abs
 
 
@@ -120,6 +130,8 @@ class Mod(Elementwise):
 
 @op("maximum")
 class Maximum(Elementwise):
+    """The larger of two, or NaN if either is."""
+
     takes = ("i32", "f32")
 
     def reference(self, a: Array, b: Array) -> Any:
@@ -131,6 +143,8 @@ class Maximum(Elementwise):
 
 @op("minimum")
 class Minimum(Elementwise):
+    """The smaller of two, or NaN if either is."""
+
     takes = ("i32", "f32")
 
     def reference(self, a: Array, b: Array) -> Any:

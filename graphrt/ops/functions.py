@@ -24,7 +24,7 @@ _TAIL_ROOT = (
 
 @op("gelu")
 class Gelu(Elementwise):
-    """x * P(X < x) for a standard normal X: the erf form, not the tanh one."""
+    """`x * P(X < x)` for a standard normal X: the erf form, not the tanh one."""
 
     def reference(self, x: Array) -> Any:
         return x * np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2
@@ -39,6 +39,8 @@ class Gelu(Elementwise):
 
 @op("relu")
 class Relu(Elementwise):
+    """`maximum(x, 0)`."""
+
     takes = ("i32", "f32")
 
     def reference(self, x: Array) -> Any:
@@ -50,6 +52,8 @@ class Relu(Elementwise):
 
 @op("sigmoid")
 class Sigmoid(Elementwise):
+    """`1 / (1 + exp(-x))`."""
+
     def reference(self, x: Array) -> Any:
         return 1 / (1 + np.exp(-x))
 
@@ -59,7 +63,7 @@ class Sigmoid(Elementwise):
 
 @op("silu")
 class Silu(Elementwise):
-    """x * sigmoid(x)."""
+    """`x * sigmoid(x)`."""
 
     def reference(self, x: Array) -> Any:
         return x / (1 + np.exp(-x))
@@ -70,6 +74,8 @@ class Silu(Elementwise):
 
 @op("tanh")
 class Tanh(Elementwise):
+    """The hyperbolic tangent."""
+
     def reference(self, x: Array) -> Any:
         return np.tanh(x)
 
@@ -79,6 +85,8 @@ class Tanh(Elementwise):
 
 @op("exp")
 class Exp(Elementwise):
+    """e to the power `x`."""
+
     def reference(self, x: Array) -> Any:
         return np.exp(x)
 
@@ -88,6 +96,8 @@ class Exp(Elementwise):
 
 @op("log")
 class Log(Elementwise):
+    """The natural logarithm."""
+
     def reference(self, x: Array) -> Any:
         return np.log(x.astype(np.float64))
 
@@ -97,6 +107,8 @@ class Log(Elementwise):
 
 @op("sqrt")
 class Sqrt(Elementwise):
+    """The square root."""
+
     def reference(self, x: Array) -> Any:
         return np.sqrt(x)
 
@@ -106,7 +118,7 @@ class Sqrt(Elementwise):
 
 @op("sin")
 class Sin(Elementwise):
-    """Compiled code gives NaN for angles beyond 1e9."""
+    """The sine. Compiled code gives NaN for angles beyond 1e9."""
 
     def reference(self, x: Array) -> Any:
         return np.sin(x)
@@ -117,7 +129,7 @@ class Sin(Elementwise):
 
 @op("cos")
 class Cos(Elementwise):
-    """Compiled code gives NaN for angles beyond 1e9."""
+    """The cosine. Compiled code gives NaN for angles beyond 1e9."""
 
     def reference(self, x: Array) -> Any:
         return np.cos(x)
@@ -128,6 +140,8 @@ class Cos(Elementwise):
 
 @op("floor")
 class Floor(Elementwise):
+    """The largest whole number that is not above `x`, as f32."""
+
     def reference(self, x: Array) -> Any:
         return np.floor(x)
 

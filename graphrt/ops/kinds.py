@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import Op, Type
+from graphrt.graph.origin import locate
 from graphrt.graph.sizes import Dim, Shape, spell
-from graphrt.graph.tensor import Tensor
+from graphrt.graph.tensor import Tensor, check_tensor
 
 if TYPE_CHECKING:
     from graphrt.simd.kernel import Kernel
@@ -28,6 +29,8 @@ class Elementwise(Op):
     def __call__(self, *operands: Any) -> Tensor:
         from graphrt.ops.numbers import promote
 
+        if not operands:
+            raise locate(GraphError("it needs operands"), self.name, [])
         return Tensor(self, promote(operands, self.takes))
 
     def infer(self, *inputs: Any) -> Type:
@@ -41,12 +44,13 @@ class Elementwise(Op):
 
     def emit(self, k: Kernel, *values: Any) -> Value:
         """The result for some lanes, given the inputs' values there."""
-        raise NotImplementedError
+        raise NotImplementedError("the op has no `emit` method")
 
 
 class RowOp(Op):
     """Works on each row (the last axis) by itself."""
 
+    family = "row"
     rereads: ClassVar[bool] = True  # Whether `emit` passes over its input more than once.
 
     def infer(self, x: Tensor) -> Type:
@@ -59,7 +63,7 @@ class RowOp(Op):
 
     def emit(self, k: Kernel, x: Row) -> Row | Value:
         """The result for one row; a scalar if the result's rows have one element."""
-        raise NotImplementedError
+        raise NotImplementedError("the op has no `emit` method")
 
 
 class Indexed(Op):
@@ -113,18 +117,12 @@ def aligned_axis(x: Tensor, from_end: int) -> int | None:
     return x.ndim + from_end if -from_end <= x.ndim and x.shape[from_end] != 1 else None
 
 
-def check_tensor(who: str, x: Any) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise GraphError(f"{who} takes a graph's tensors, not {type(x).__name__}")
-    return x
-
-
-def check_axis(who: str, x: Tensor, axis: Any) -> int:
+def check_axis(x: Tensor, axis: Any) -> int:
     """An axis of `x`, counted from the front."""
     try:
-        return range(check_tensor(who, x).ndim)[axis]  # type: ignore[no-any-return]
+        return range(check_tensor(x).ndim)[axis]  # type: ignore[no-any-return]
     except (IndexError, TypeError):
-        raise GraphError(f"{who}({x.type}): there is no axis {axis!r}") from None
+        raise GraphError(f"there is no axis {axis!r}") from None
 
 
 def replaced(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:

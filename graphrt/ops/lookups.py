@@ -9,6 +9,7 @@ import numpy as np
 
 from graphrt.errors import GraphError, InputError
 from graphrt.graph.op import Array, Type, op
+from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import (
@@ -127,19 +128,22 @@ class Concat(Indexed):
         return result.value
 
 
+@located
 def get_rows(table: Tensor, ids: Tensor) -> Tensor:
     """`table[ids]`. An id outside the table, or below zero, is an error when the graph runs."""
     return GetRows()(tensor_or_number(table), tensor_or_number(ids))
 
 
+@located
 def gather(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     """NumPy's `take_along_axis`. An index outside the axis is an error when the graph runs."""
-    return Gather(check_axis("gather", x, axis))(x, tensor_or_number(indices))
+    return Gather(check_axis(x, axis))(x, tensor_or_number(indices))
 
 
+@located
 def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """NumPy's `concatenate`. Joining along named lengths adds them."""
     if not isinstance(parts, list | tuple) or not parts:
-        raise GraphError("concat takes a list of one or more tensors")
+        raise GraphError("it takes a list of one or more tensors")
     parts = promote(parts, ("bool", "i32", "f32"))
-    return parts[0] if len(parts) == 1 else Concat(check_axis("concat", parts[0], axis))(*parts)
+    return parts[0] if len(parts) == 1 else Concat(check_axis(parts[0], axis))(*parts)

@@ -9,10 +9,11 @@ import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import COMPUTED, Array, Type, as_dtype, op
+from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim, Size, as_dim, fixed
 from graphrt.graph.sources import constant
-from graphrt.graph.tensor import Tensor
-from graphrt.ops.kinds import Elementwise, Indexed, Position, Scope, check_tensor
+from graphrt.graph.tensor import Tensor, check_tensor
+from graphrt.ops.kinds import Elementwise, Indexed, Position, Scope
 
 if TYPE_CHECKING:
     from graphrt.simd.kernel import Kernel
@@ -108,6 +109,7 @@ class Widen(Indexed):
         return scope.k.widen(scope.read(node.inputs[0], at))
 
 
+@located
 def arange(start: int | str | Size, stop: int | str | Size | None = None, step: int = 1) -> Tensor:
     """Whole numbers as i32, like NumPy's. `arange("n")` is a sequence's positions."""
     first, last = (0, as_dim(start)) if stop is None else (as_dim(start), as_dim(stop))
@@ -122,10 +124,11 @@ def arange(start: int | str | Size, stop: int | str | Size | None = None, step: 
     return scaled if first == 0 else scaled + first
 
 
+@located
 def cast(x: Tensor, dtype: str) -> Tensor:
     """`x` as "f32", "i32" or "bool"."""
     dtype = as_dtype(dtype)
-    return x if check_tensor("cast", x).dtype == dtype else Cast(dtype)(x)
+    return x if check_tensor(x).dtype == dtype else Cast(dtype)(x)
 
 
 def promote(operands: Sequence[Any], allowed: Sequence[str]) -> list[Any]:

@@ -6,13 +6,16 @@ from typing import Any
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, Op, Type, op
-from graphrt.graph.tensor import Tensor
-from graphrt.ops.kinds import aligned_axis, broadcast, check_tensor
+from graphrt.graph.origin import located
+from graphrt.graph.tensor import Tensor, check_tensor
+from graphrt.ops.kinds import aligned_axis, broadcast
 from graphrt.ops.numbers import promote
 
 
 class Product(Op):
     """Takes weights and rows. Its kernel is a template, with neighbouring ops fused in."""
+
+    family = "product"
 
 
 @op("mul_mat")
@@ -39,7 +42,8 @@ class MulMat(Product):
         return x @ w.swapaxes(-1, -2)
 
 
+@located
 def mul_mat(w: Tensor, x: Tensor) -> Tensor:
     """`x @ w.swapaxes(-1, -2)`: each row of `x` against each row of `w`. Stacks broadcast."""
-    w, x = (check_tensor("mul_mat", each) for each in promote([w, x], ["f32"]))
+    w, x = (check_tensor(each) for each in promote([w, x], ["f32"]))
     return MulMat()(w, x[None])[..., 0, :] if x.ndim == 1 else MulMat()(w, x)

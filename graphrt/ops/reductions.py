@@ -12,9 +12,10 @@ import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, Op, Type, op
+from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim, product
-from graphrt.graph.tensor import Tensor
-from graphrt.ops.kinds import Indexed, Position, RowOp, Scope, check_axis, check_tensor, replaced
+from graphrt.graph.tensor import Tensor, check_tensor
+from graphrt.ops.kinds import Indexed, Position, RowOp, Scope, check_axis, replaced
 from graphrt.ops.numbers import cast, promote
 from graphrt.ops.views import reshape
 
@@ -80,35 +81,43 @@ class Reduce(Reduction, Indexed):
         return total.value
 
 
-def _axes(who: str, x: Tensor, axis: Axes) -> list[int]:
-    every = range(check_tensor(who, x).ndim)
+def _axes(x: Tensor, axis: Axes) -> list[int]:
+    every = range(check_tensor(x).ndim)
     given = every if axis is None else axis if isinstance(axis, Iterable) else [axis]
-    axes = sorted((check_axis(who, x, each) for each in given), reverse=True)
+    axes = sorted((check_axis(x, each) for each in given), reverse=True)
     if len(set(axes)) != len(axes):
-        raise GraphError(f"{who}({x.type}): {axis} repeats an axis")
+        raise GraphError(f"{axis} repeats an axis")
     return axes
 
 
 def _reduce(how: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    axes = _axes(how, x, axis)
+    axes = _axes(x, axis)
     (x,) = promote([x], ("i32", "f32"))
     for each in axes:
         x = (ReduceRow if each == x.ndim - 1 else Reduce)(how, each)(x)
     return x if keepdims else reshape(x, [d for a, d in enumerate(x.shape) if a not in axes])
 
 
+@located
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum over an axis, several, or all."""
     return _reduce("sum", x, axis, keepdims)
 
 
+@located
 def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element over an axis, several, or all."""
     return _reduce("max", x, axis, keepdims)
 
 
+@located
 def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element over an axis, several, or all."""
     return _reduce("min", x, axis, keepdims)
 
 
+@located
 def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    count = product(x.shape[each] for each in _axes("mean", x, axis))
+    """The mean over an axis, several, or all, as f32."""
+    count = product(x.shape[each] for each in _axes(x, axis))
     return sum(cast(x, "f32"), axis, keepdims) / count

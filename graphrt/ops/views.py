@@ -10,6 +10,7 @@ import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, Type, op
+from graphrt.graph.origin import located
 from graphrt.graph.sizes import (
     Dim,
     Shape,
@@ -22,7 +23,7 @@ from graphrt.graph.sizes import (
     spell,
     terms,
 )
-from graphrt.graph.tensor import Tensor
+from graphrt.graph.tensor import Tensor, check_tensor
 from graphrt.ops.kinds import (
     Indexed,
     Position,
@@ -31,9 +32,9 @@ from graphrt.ops.kinds import (
     broadcast,
     broadcast_position,
     check_axis,
-    check_tensor,
     replaced,
 )
+from graphrt.ops.lookups import get_rows
 
 if TYPE_CHECKING:
     from graphrt.simd.values import Index, Value
@@ -44,7 +45,7 @@ class Permute(Indexed):
     """NumPy's transpose: result axis i is input axis `axes[i]`."""
 
     axes: tuple[int, ...]
-    free = True
+    free, family = True, "view"
 
     def infer(self, x: Tensor) -> Type:
         if sorted(self.axes) != list(range(x.ndim)):
@@ -65,7 +66,7 @@ class Permute(Indexed):
 @dataclasses.dataclass(frozen=True)
 class Shaped(Indexed):
     shape: Shape
-    free = True
+    free, family = True, "view"
 
     def resized(self, axis: int, size: Dim) -> Self:
         return dataclasses.replace(self, shape=replaced(self.shape, axis, size))
@@ -177,30 +178,37 @@ class View(Shaped):
 
     @staticmethod
     def of(x: Tensor, index: Any) -> Tensor:
-        """`x[index]`, for NumPy's basic indexing; a tensor as the index means `get_rows`."""
-        if isinstance(index, Tensor):
-            from graphrt.ops.lookups import get_rows
-
-            return get_rows(x, index)
-        items = list(index) if isinstance(index, tuple) else [index]
-        if not any(item is ... for item in items):
-            items.append(...)
-        spare = check_tensor("view", x).ndim - sum(i is not None and i is not ... for i in items)
-        if spare < 0 or sum(item is ... for item in items) > 1:
-            raise GraphError(f"view({x.type}): {index!r} has too many indices")
-        items = [
-            each for item in items for each in ([slice(None)] * spare if item is ... else [item])
-        ]
-        used = [item for item in items if item is not None]
-        spans = [_span(x, dim, item) for dim, item in zip(x.shape, used, strict=True)]
-        if spans != [(dim, 0, 1) for dim in x.shape]:
-            x = View(*zip(*spans, strict=True))(x)
-        sizes = iter(x.shape)
-        sized = [(item, 1 if item is None else next(sizes)) for item in items]
-        return reshape(x, [size for item, size in sized if item is None or isinstance(item, slice)])
+        """What `Tensor.__getitem__` calls."""
+        return view(x, index)
 
 
-def _span(x: Tensor, dim: Dim, item: Any) -> tuple[Dim, Dim, int]:
+@op("diagonals", version=None)
+class Diagonals(Indexed):
+    """Row i, column j is entry `j - i + rows - 1` of a table's one row: a Toeplitz matrix."""
+
+    shape: Shape
+    axes: tuple[int, ...]  # Of the rows and of the columns.
+    free, family = True, "view"
+
+    def infer(self, table: Tensor) -> Type:
+        return Type(self.shape, table.dtype)
+
+    def repeats(self, operand: int) -> bool:
+        return True
+
+    def reference(self, table: Array) -> Any:
+        rows, columns = (fixed(self.shape[axis]) for axis in self.axes)
+        entries = np.arange(columns) - np.arange(rows)[:, None] + rows - 1
+        spread = np.moveaxis(table, self.axes, (0, 1))[0][entries]
+        return np.moveaxis(spread, (0, 1), self.axes)
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        rows, columns = self.axes
+        entry = at[columns] + (at[rows] * -1 + scope.size(self.shape[rows] - 1))
+        return scope.read(node.inputs[0], replaced(replaced(at, rows, 0), columns, entry))
+
+
+def _span(dim: Dim, item: Any) -> tuple[Dim, Dim, int]:
     """The size, start and step that one index takes from an axis."""
 
     def place(bound: Any, default: Dim) -> Dim:
@@ -210,12 +218,12 @@ def _span(x: Tensor, dim: Dim, item: Any) -> tuple[Dim, Dim, int]:
         return dim + given if all(count < 0 for _, count in terms(given)) else given
 
     if isinstance(item, bool | list | np.ndarray | Tensor):
-        raise GraphError(f"view({x.type}) takes numbers and slices; use ops.get_rows or ops.gather")
+        raise GraphError("it takes numbers and slices; use ops.get_rows or ops.gather")
     if not isinstance(item, slice):
         return 1, place(item, 0), 1
     step = 1 if item.step is None else as_dim(item.step)
     if isinstance(step, Size) or not step:
-        raise GraphError(f"view({x.type}): a step must be a number other than zero")
+        raise GraphError("a step must be a number other than zero")
     bounds = [as_dim(bound) for bound in (item.start, item.stop) if bound is not None]
     if isinstance(dim, int) and not any(isinstance(bound, Size) for bound in bounds):
         picked = range(dim)[item]
@@ -225,26 +233,47 @@ def _span(x: Tensor, dim: Dim, item: Any) -> tuple[Dim, Dim, int]:
     if isinstance(reach, int):
         return len(range(0, reach, step)), start, step
     if abs(step) != 1:
-        raise GraphError(f"view({x.type}): a run of {reach} cannot be taken in steps of {step}")
+        raise GraphError(f"a run of {reach} cannot be taken in steps of {step}")
     return reach * step, start, step
 
 
+@located
 def view(x: Tensor, index: Any) -> Tensor:
-    """`x[index]`. Where NumPy would shorten a slice to fit a named length, running refuses."""
-    return View.of(x, index)
+    """`x[index]`: NumPy's basic indexing, or `get_rows` if the index is a tensor.
+
+    Where NumPy would shorten a slice to fit a named length, the run is refused.
+    """
+    if isinstance(index, Tensor):
+        return get_rows(x, index)
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not any(item is ... for item in items):
+        items.append(...)
+    spare = check_tensor(x).ndim - sum(i is not None and i is not ... for i in items)
+    if spare < 0 or sum(item is ... for item in items) > 1:
+        raise GraphError(f"{index!r} has too many indices")
+    items = [each for item in items for each in ([slice(None)] * spare if item is ... else [item])]
+    used = [item for item in items if item is not None]
+    spans = [_span(dim, item) for dim, item in zip(x.shape, used, strict=True)]
+    if spans != [(dim, 0, 1) for dim in x.shape]:
+        x = View(*zip(*spans, strict=True))(x)
+    sizes = iter(x.shape)
+    sized = [(item, 1 if item is None else next(sizes)) for item in items]
+    return reshape(x, [size for item, size in sized if item is None or isinstance(item, slice)])
 
 
+@located
 def permute(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """NumPy's `transpose`; with no axes, it reverses them."""
-    axes = range(check_tensor("permute", x).ndim)[::-1] if axes is None else axes
-    return Permute(tuple(check_axis("permute", x, axis) for axis in axes))(x)
+    axes = range(check_tensor(x).ndim)[::-1] if axes is None else axes
+    return Permute(tuple(check_axis(x, axis) for axis in axes))(x)
 
 
+@located
 def reshape(x: Tensor, shape: Iterable[int | str | Size]) -> Tensor:
     """The same elements in another shape, which may hold named lengths and one -1."""
     dims = as_shape(shape)
     if dims.count(-1) == 1:
-        rest, known = list(check_tensor("reshape", x).shape), []
+        rest, known = list(check_tensor(x).shape), []
         for dim in dims:
             if dim in rest:
                 rest.remove(dim)
@@ -253,8 +282,10 @@ def reshape(x: Tensor, shape: Iterable[int | str | Size]) -> Tensor:
         (count, extent), divisor = factor(product(rest)), product(known)
         if isinstance(divisor, int) and divisor > 0 and count % divisor == 0:
             dims = replaced(dims, dims.index(-1), count // divisor * extent)
-    return x if dims == check_tensor("reshape", x).shape else Reshape(dims)(x)
+    return x if dims == check_tensor(x).shape else Reshape(dims)(x)
 
 
+@located
 def broadcast_to(x: Tensor, shape: Iterable[int | str | Size]) -> Tensor:
+    """NumPy's `broadcast_to`. The shape may hold named lengths."""
     return BroadcastTo(as_shape(shape))(x)

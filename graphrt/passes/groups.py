@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from graphrt.graph.op import Varies
 from graphrt.graph.sources import Parameter
@@ -13,6 +14,7 @@ from graphrt.ops.views import Reshape
 
 @dataclass(eq=False)
 class Group:
+    template: ClassVar[str]
     root: Tensor  # The last node. Groups run in the order of their roots.
     nodes: list[Tensor] = field(default_factory=list, kw_only=True)
     outputs: list[Tensor] = field(default_factory=list, kw_only=True)
@@ -28,6 +30,7 @@ class Group:
 class RowGroup(Group):
     """Runs a row at a time."""
 
+    template = "rows"
     aligned: set[Tensor] = field(default_factory=set)  # Nodes read only in the root's own row.
 
 
@@ -35,6 +38,7 @@ class RowGroup(Group):
 class DenseGroup(Group):
     """A product of shared weights with the rows of all sequences, and its elementwise epilogue."""
 
+    template = "dense"
     product: Tensor
 
 
@@ -42,14 +46,17 @@ class DenseGroup(Group):
 class ProductGroup(Group):
     """A product within each sequence, and its epilogue up to `result`. The root may permute it."""
 
+    template = "product"
     product: Tensor
     result: Tensor
+    obstacle: str = field(default="", kw_only=True, compare=False)  # Why it is no attention.
 
 
 @dataclass(eq=False)
 class AttentionGroup(ProductGroup):
     """A product whose rows are the softmax of `logits`, an elementwise function of `scores`."""
 
+    template = "attention"
     scores: Tensor
     logits: Tensor
     visible: Tensor | None  # Where this is false, the logit is -inf.

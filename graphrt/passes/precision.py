@@ -40,7 +40,7 @@ _TINY = 2.0**-126  # Squares below this may vanish from an f32 sum.
 _DEEPEST_INT8 = 2**31 // (255 * 127) - 32  # Past this, a sum of bytes could leave int32.
 
 
-class Profile(NamedTuple):
+class Calibration(NamedTuple):
     """What each channel of a product's rows was like, over some sample."""
 
     mean: Array
@@ -72,9 +72,9 @@ def _suits_int8(x: Tensor) -> bool:
 
 
 def pack_weights(
-    graph: Graph, precision: str, target: Target, profiles: Mapping[str, Profile]
+    graph: Graph, precision: str, target: Target, calibrations: Mapping[str, Calibration]
 ) -> Graph:
-    """`profiles` are by the key of a product's rows. Without them, integers are less faithful."""
+    """`calibrations` go by the key of a product's weights; without, integers stray more."""
 
     def rule(node: Tensor, new: Rebuilt) -> Tensor | None:
         if not has_constant_weights(node):
@@ -82,7 +82,7 @@ def pack_weights(
         w, x = (new[operand] for operand in node.inputs)
         if precision == "f32":
             return _packed(w, x, target)
-        seen = profiles.get(node.inputs[1].key)
+        seen = calibrations.get(node.inputs[0].key)
         if precision == "int8" and _suits_int8(x):
             # Random signs, so that the rotation cannot pile like-signed channels into one.
             signs = np.random.RandomState(0).choice([-1.0, 1.0], fixed(w.shape[1]))
@@ -148,7 +148,7 @@ def _step(x: Tensor, length: float, limit: int) -> Tensor:
     return step if length < limit else ops.maximum(step, Magnitude()(x) * (1 / limit))
 
 
-def _balance(w: Tensor, seen: Profile) -> Tensor:
+def _balance(w: Tensor, seen: Calibration) -> Tensor:
     """Factors that share each channel's size evenly between the rows and the weights.
 
     They go by extremes: the few tokens that have them are those that all others attend to.

@@ -22,7 +22,11 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         if result is None:
             result = Tensor(node.op, [new[x] for x in node.inputs]) if node.inputs else node
         new[node] = _adopt(result, node.origin, canonical)
-    return graph.with_outputs({name: new[tensor] for name, tensor in graph.outputs.items()})
+        if node.names and new[node].inputs and new[node].type == node.type:
+            new[node].names += node.names
+    rewritten = graph.with_outputs({name: new[tensor] for name, tensor in graph.outputs.items()})
+    rewritten.rebuilt = new
+    return rewritten
 
 
 def _adopt(tensor: Tensor, origin: str, canonical: dict[str, Tensor]) -> Tensor:

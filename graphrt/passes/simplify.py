@@ -26,16 +26,38 @@ def _either_way(node: Tensor) -> list[tuple[Tensor, Tensor]]:
     return [(a, b), (b, a)]
 
 
+def as_mask(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    """`visible` and `shown`, if the tensor is `where(visible, shown, -inf)`."""
+    if isinstance(tensor.op, Where) and number(tensor.inputs[2]) == -math.inf:
+        return tensor.inputs[0], tensor.inputs[1]
+    return None
+
+
 def tidy(graph: Graph) -> Graph:
-    """Drop copies, and write each mask as `where(visible, scores, -inf)`."""
+    """Drop copies, and make each mask the last word: `where(visible, scores, -inf)`."""
+
+    def masked(visible: Tensor, shown: Tensor) -> Tensor:
+        if inner := as_mask(shown):
+            visible, shown = visible & inner[0], inner[1]
+        return ops.where(visible, shown, -math.inf)
+
+    def added(a: Tensor, b: Tensor) -> Tensor | None:
+        for x, other in ((a, b), (b, a)):
+            if mask := as_mask(other):
+                visible, shown = mask
+                total = x if number(shown) == 0 else added(x, shown)
+                return masked(visible, x + shown if total is None else total)
+        return None
 
     def rule(node: Tensor, new: Rebuilt) -> Tensor | None:
         if isinstance(node.op, Cont):
             return new[node.inputs[0]]
         if isinstance(node.op, Where) and number(node.inputs[1]) == -math.inf:
             hidden, _, shown = node.inputs
-            return ops.where(~new[hidden], new[shown], -math.inf)
-        return None
+            return masked(~new[hidden], new[shown])
+        if mask := as_mask(node):
+            return masked(*(new[x] for x in mask))
+        return added(*(new[x] for x in node.inputs)) if isinstance(node.op, Add) else None
 
     return rewrite(graph, rule)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Container
 
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Varies
+from graphrt.graph.origin import brief
 from graphrt.graph.tensor import Tensor
-from graphrt.ops.arithmetic import Where
 from graphrt.ops.kinds import Elementwise
 from graphrt.ops.packed import PackedMulMat
 from graphrt.ops.products import MulMat, Product
@@ -16,7 +15,7 @@ from graphrt.ops.rows import SoftMax
 from graphrt.ops.views import Permute
 from graphrt.passes.groups import AttentionGroup, DenseGroup, Group, ProductGroup, is_shared
 from graphrt.passes.rewrite import Users, sole_user
-from graphrt.passes.simplify import number
+from graphrt.passes.simplify import as_mask
 
 _LONGEST_EPILOGUE = 32
 
@@ -56,30 +55,46 @@ def _within_sequence(
     product: Tensor, users: Users, taken: Container[Tensor], dtype: str
 ) -> tuple[Group, list[Tensor]]:
     core = _epilogue(product, users, taken)
-    logits, weights = core[-1], sole_user(core[-1], users)
-    context = None if weights is None else sole_user(weights, users)
-    attends = (
-        weights is not None
-        and context is not None
-        and isinstance(weights.op, SoftMax)
-        and isinstance(context.op, MulMat)
-        and context.inputs[1] is weights
-        and context.shape[:-1] == weights.shape[:-1]
-    )
-    if attends:
-        assert weights is not None and context is not None
-        core += [weights, *_epilogue(context, users, taken)]
+    logits, context = core[-1], _context(core[-1], users)
+    if isinstance(context, Tensor):
+        core += [context.inputs[1], *_epilogue(context, users, taken)]
     result, after = core[-1], sole_user(core[-1], users)
     if after is not None and isinstance(after.op, Permute) and after.op.axes[-1] == after.ndim - 1:
         core.append(after)  # Whole rows move, so the kernel can write them where they go.
-    if context is None or not attends:
-        return ProductGroup(core[-1], product, result), core
-    depth = product.inputs[0].shape[-1]
-    # Rows are quantised a whole vector at a time, whatever the target.
-    dtype = dtype if isinstance(depth, int) and depth % 16 == 0 else "f32"
-    masked = isinstance(logits.op, Where) and number(logits.inputs[2]) == -math.inf
-    visible = logits.inputs[0] if masked and logits.inputs[0] not in set(core) else None
+    if isinstance(context, str):
+        return ProductGroup(core[-1], product, result, obstacle=context), core
+    dtype = dtype if isinstance(product.inputs[0].shape[-1], int) else "f32"
+    mask = as_mask(logits)
+    visible = mask[0] if mask and mask[0] not in set(core) else None
     return AttentionGroup(core[-1], context, result, product, logits, visible, dtype), core
+
+
+def _context(logits: Tensor, users: Users) -> Tensor | str:
+    """The product that makes an attention of these logits, or else why there is none."""
+    weights = sole_user(logits, users)
+    if weights is None:
+        return f"its scores go to {_readers(logits, users)}, where only one soft_max may read them"
+    if not isinstance(weights.op, SoftMax):
+        return (
+            f"its scores go to {_readers(logits, users)}; between the product and soft_max there "
+            f"may be up to {_LONGEST_EPILOGUE - 1} elementwise ops that keep the shape, and no "
+            "other product's scores"
+        )
+    context = sole_user(weights, users)
+    if context is None or not isinstance(context.op, MulMat):
+        return f"its weights go to {_readers(weights, users)}, where only one mul_mat may read them"
+    if context.inputs[1] is not weights:
+        return f"its weights are the first operand of {_readers(weights, users)}, not the second"
+    if context.shape[:-1] != weights.shape[:-1]:
+        return f"its weights are broadcast over a larger stack by {_readers(weights, users)}"
+    return context
+
+
+def _readers(tensor: Tensor, users: Users) -> str:
+    names = (
+        "an output" if x is None else f"{x.op.name} at {brief(x.origin)}" for x in users[tensor]
+    )
+    return " and ".join(names)
 
 
 def _epilogue(

@@ -25,7 +25,7 @@ from graphrt.codegen.abi import ALIGNMENT
 from graphrt.errors import InputError
 from graphrt.files import replacing
 from graphrt.graph.graph import Graph
-from graphrt.graph.op import Array, Varies
+from graphrt.graph.op import Array, Varies, is_foreign
 from graphrt.runtime.executable import Image
 from graphrt.runtime.system import cache_home, is_private
 
@@ -71,9 +71,9 @@ def key(graph: Graph, options: object) -> str | None:
     A tensor's key covers every op and weight behind it, so a changed builder changes this too.
     """
     for node in graph.nodes():
-        # An op from elsewhere may call any code at all. Parameters differ in every process.
-        foreign = not type(node.op).__module__.startswith("graphrt.")
-        if foreign or node.op.varies is Varies.BY_RUN:
+        # Parameters differ in every process. A foreign op on constants is worked out by its NumPy
+        # meaning, which may call any code at all.
+        if node.op.varies is Varies.BY_RUN or (is_foreign(type(node.op)) and not node.varies):
             return None
     tensors = [(name, x.key) for name, x in (*graph.inputs.items(), *graph.outputs.items())]
     recipe = repr((tensors, options, _OWN_CODE, llvmlite.__version__, np.__version__, os.name))

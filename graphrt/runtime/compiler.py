@@ -18,8 +18,8 @@ from graphrt.graph.sources import Source, Stored
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.lookups import Gather, GetRows
 from graphrt.passes.fuse import fuse
-from graphrt.passes.pipeline import simplify, specialise
-from graphrt.passes.precision import Profile, has_constant_weights, has_many_rows
+from graphrt.passes.pipeline import GENERAL, all_passes, apply
+from graphrt.passes.precision import Calibration, has_constant_weights, has_many_rows
 from graphrt.runtime.executable import Executable, Image
 from graphrt.runtime.memory import allocate
 from graphrt.runtime.program import Program
@@ -30,9 +30,13 @@ Samples = Sequence[Mapping[str, Any]]
 
 
 def make_plan(
-    graph: Graph, precision: str, target: Target, profiles: Mapping[str, Profile] = {}
+    graph: Graph, precision: str, target: Target, calibrations: Mapping[str, Calibration] = {}
 ) -> Plan:
-    graph = specialise(simplify(graph), precision, target, profiles)
+    return schedule(apply(all_passes(precision, target, calibrations), graph), precision, target)
+
+
+def schedule(graph: Graph, precision: str, target: Target) -> Plan:
+    """The plan of a graph that has been through all the passes."""
     attention = "i16" if precision != "f32" and "i16" in target.dots else "f32"
     return plan(graph, fuse(graph, attention))
 
@@ -57,14 +61,17 @@ def make_image(
     )
 
 
-def profile_rows(
+def calibrate(
     graph: Graph, samples: Samples, target: Target, threads: int
-) -> dict[str, Profile]:
+) -> dict[str, Calibration]:
     """Run the samples once in f32, on the weights as they lie, and watch each product's rows."""
-    graph = simplify(graph)
-    rows = (node.inputs[1] for node in graph.nodes() if has_constant_weights(node))
-    watched = {x.key: x for x in rows if has_many_rows(x)}
-    if not watched or not samples:
+    if not samples:
+        return {}
+    graph = apply(GENERAL, graph)
+    dense = [x.inputs for x in graph.nodes() if has_constant_weights(x)]
+    uses = [(w.key, x) for w, x in dense if has_many_rows(x)]
+    watched = {x.key: x for _, x in uses}
+    if not watched:
         return {}
     outputs = {}
     for key, x in watched.items():
@@ -80,13 +87,14 @@ def profile_rows(
     image = make_image(plan(probe, fuse(probe)), signature, target, arrays)
     results = Program(Executable(image, signature, arrays), threads).run_batch(samples)
 
-    profiles = {}
-    for key in watched:
-        counts, totals, lows, highs = np.stack([result[key] for result in results], axis=1)
+    calibrations = {}
+    for key in dict(uses):  # Layers that share weights share a calibration, and so one packed copy.
+        seen = [result[x.key] for w, x in uses if w == key for result in results]
+        counts, totals, lows, highs = np.stack(seen, axis=1)
         if np.isfinite(totals).all():  # If not, the run itself will give NaN, and say so.
             mean = totals.sum(axis=0) / counts.sum(axis=0)
-            profiles[key] = Profile(mean, np.maximum(highs - mean, mean - lows).max(axis=0))
-    return profiles
+            calibrations[key] = Calibration(mean, np.maximum(highs - mean, mean - lows).max(axis=0))
+    return calibrations
 
 
 def _aligned(value: Array) -> Array:

@@ -99,7 +99,7 @@ class Executable:
             arena = allocate(job[abi.ARENA_BYTES])
             job[abi.ARENA] = arena.address
             self.prepare(address_of(job))
-        self._launch(job, crew, (inputs, outputs, arena))
+        self.launch(job, crew, (inputs, outputs, arena))
         _ARENAS.put_back(arena)
 
         if job[abi.FAULTS]:
@@ -107,7 +107,7 @@ class Executable:
             raise out_of_range(f"item {first + sequence}, {self.image.sites[site]}", index, limit)
         return outputs
 
-    def _launch(self, job: Job, crew: Crew, memory: object) -> None:
+    def launch(self, job: Job, crew: Crew, memory: object) -> None:
         """Run a prepared job. Helpers keep it and its `memory` alive if the owner is stopped."""
 
         def work(heard: int, _: object = memory) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 from graphrt.errors import InputError, ModelError
 from graphrt.graph.graph import Graph, check_graph
-from graphrt.graph.op import Array
+from graphrt.graph.op import Array, is_foreign
 from graphrt.graph.signature import Signature
 from graphrt.graph.sources import Stored
-from graphrt.passes.precision import resolve_precision
+from graphrt.passes.precision import Calibration, resolve_precision
 from graphrt.runtime import cache
 from graphrt.runtime.executable import Executable, Image
 from graphrt.runtime.program import Program, resolve_threads
@@ -35,11 +35,8 @@ def compile(
     samples: Sequence[Mapping[str, Any]] = (),
 ) -> Program:
     """Compile a graph, or one of its entry points. `samples` are typical inputs, for integers."""
-    if not isinstance(samples, Sequence) or not all(isinstance(x, Mapping) for x in samples):
-        raise InputError("samples must be a list of dicts of inputs, as run_batch takes")
-    machine, threads = choose_target(target), resolve_threads(threads)
-    loader = Loader(resolve_precision(precision, machine), machine, threads, samples)
-    return Program(loader.load(check_graph(graph).select(entry)), threads)
+    loader = Loader.of(precision, threads, target, samples)
+    return Program(loader.load(check_graph(graph).select(entry)), loader.threads)
 
 
 @dataclass
@@ -50,8 +47,23 @@ class Loader:
     target: Target
     threads: int
     samples: Sequence[Mapping[str, Any]]
-    _arrays: dict[str, Array] = field(default_factory=dict)
-    _maps: list[mmap.mmap] = field(default_factory=list)
+    _arrays: dict[str, Array] = field(init=False, default_factory=dict)
+    _maps: list[mmap.mmap] = field(init=False, default_factory=list)
+
+    @staticmethod
+    def of(
+        precision: str = "f32",
+        threads: int | None = None,
+        target: str | None = None,
+        samples: Sequence[Mapping[str, Any]] = (),
+    ) -> Loader:
+        """From options as a user gives them."""
+        if not isinstance(samples, Sequence) or not all(isinstance(x, Mapping) for x in samples):
+            raise InputError("samples must be a list of dicts of inputs, as run_batch takes")
+        machine = choose_target(target)
+        return Loader(
+            resolve_precision(precision, machine), machine, resolve_threads(threads), samples
+        )
 
     def load(self, graph: Graph, cached_as: str | None = None) -> Executable:
         """With `cached_as`, the name under which to list it, the result goes through the cache."""
@@ -60,7 +72,7 @@ class Loader:
             signature = Signature.of(graph)
             stored = {x.key: x.op.array for x in graph.nodes() if isinstance(x.op, Stored)}
             self._arrays |= stored
-            options = (self.precision, self.target, self.samples)
+            options = (self.precision, self.target, self.samples, self.foreign_code(graph))
             key = cache.key(graph, options) if cached_as else None
             image = cache.fetch(key, self._arrays, self._maps) if key else None
             if image is None:
@@ -77,11 +89,24 @@ class Loader:
         if any(pages.size() < len(pages) for pages in self._maps):
             raise ModelError("a file in graphrt's cache was cut while in use; load the model again")
 
-    def _compile(self, graph: Graph, signature: Signature) -> Image:
-        from graphrt.runtime.compiler import make_image, make_plan, profile_rows
+    def foreign_code(self, graph: Graph) -> list[str]:
+        """The lowering of each op that a user defined. A faulty one is reported from here."""
+        nodes = (node for node in graph.nodes() if is_foreign(type(node.op)))
+        uses = {repr((x.op, [operand.type for operand in x.inputs])): x for x in nodes}
+        if not uses:
+            return []
+        from graphrt.codegen.kernels import lowering
 
-        profiles = {}
-        if self.precision != "f32":
-            profiles = profile_rows(graph, self.samples, self.target, self.threads)
-        planned = make_plan(graph, self.precision, self.target, profiles)
+        return [lowering(node, self.target) for node in uses.values()]
+
+    def calibrations(self, graph: Graph) -> dict[str, Calibration]:
+        from graphrt.runtime.compiler import calibrate
+
+        samples = () if self.precision == "f32" else self.samples
+        return calibrate(graph, samples, self.target, self.threads)
+
+    def _compile(self, graph: Graph, signature: Signature) -> Image:
+        from graphrt.runtime.compiler import make_image, make_plan
+
+        planned = make_plan(graph, self.precision, self.target, self.calibrations(graph))
         return make_image(planned, signature, self.target, self._arrays)

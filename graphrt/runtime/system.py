@@ -50,6 +50,15 @@ def yield_address() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def clock_address() -> int:
+    """C's `timespec_get`, which writes seconds and nanoseconds."""
+    if sys.platform == "win32":
+        function = ctypes.cdll.ucrtbase._timespec64_get
+    else:
+        function = ctypes.CDLL(None).timespec_get
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def cache_home() -> Path:
     """Where this user's programs keep caches."""
     variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"

@@ -30,6 +30,7 @@ class Zone:
     extent: Dim
     size: int  # In bytes per unit of the extent, as are the offsets.
     offsets: dict[int, int]  # By slot.
+    lifetimes: dict[int, Lifetime]
 
 
 @dataclass(frozen=True)
@@ -73,4 +74,5 @@ def plan(graph: Graph, groups: list[Group]) -> Plan:
 
 def _zone(extent: Dim, members: dict[int, Lifetime]) -> Zone:
     offsets = dict(zip(members, place(list(members.values())), strict=True))
-    return Zone(extent, max(offsets[slot] + members[slot].size for slot in members), offsets)
+    size = max(offsets[slot] + members[slot].size for slot in members)
+    return Zone(extent, size, offsets, members)

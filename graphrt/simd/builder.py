@@ -109,11 +109,10 @@ class Builder:
     def call(self, function: Any, *args: Pointer | Count) -> None:
         self.ir.call(function, [(a if isinstance(a, Pointer) else self.index(a)).ir for a in args])
 
-    def call_address(self, address: Value) -> None:
-        """Call a C function of no arguments, so that the object code need not import it."""
-        self.ir.call(
-            self.ir.inttoptr(address.ir, ir.FunctionType(ir.VoidType(), []).as_pointer()), []
-        )
+    def call_address(self, address: Value, *args: Pointer | Value) -> None:
+        """Call a C function by its address, so that the object code need not import it."""
+        kind = ir.FunctionType(ir.VoidType(), [arg.ir.type for arg in args]).as_pointer()
+        self.ir.call(self.ir.inttoptr(address.ir, kind), [arg.ir for arg in args])
 
     def pause(self) -> None:
         """Tell the core that this loop is only waiting."""

@@ -28,6 +28,9 @@ class Module:
         self.target = target
         self._ir = ir.Module()
 
+    def __str__(self) -> str:
+        return str(self._ir)
+
     def declare(self, name: str, result: Any, arguments: Sequence[Any]) -> Any:
         known = self._ir.globals.get(name)
         return known or ir.Function(self._ir, ir.FunctionType(result, arguments), name)
@@ -68,7 +71,7 @@ class Module:
         with (
             target_machine(self.target) as machine,
             llvm.create_context() as context,
-            llvm.parse_assembly(str(self._ir), context) as module,
+            llvm.parse_assembly(str(self), context) as module,
         ):
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()

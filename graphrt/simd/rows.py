@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -65,6 +66,12 @@ class Row:
 
     def sum(self) -> Value:
         return self.fold(operator.add, self.k.typed(0, "f32"))
+
+    def max(self) -> Value:
+        return self.fold(self.k.maximum, self.k.typed(-math.inf, "f32"))
+
+    def min(self) -> Value:
+        return self.fold(self.k.minimum, self.k.typed(math.inf, "f32"))
 
     def mean(self) -> Value:
         return self.sum() / self.k.index(self.size, "f32")

@@ -160,6 +160,8 @@ class Value:
 
 
 def constant(k: Builder, number: float, dtype: str) -> Value:
+    if not isinstance(number, int | float | np.number):
+        raise TypeError(f"expected a number or a kernel's value, not {type(number).__name__}")
     with np.errstate(over="ignore"):
         held = float(np.float32(number)) if dtype == "f32" else number
     return Value(k, llvm_type(dtype)(float(held) if dtype in FLOATS else int(held)), dtype)
@@ -224,9 +226,7 @@ class Pointer:
 
     def __getitem__(self, index: Index) -> Value:
         if isinstance(index, Ramp):
-            loaded = (
-                self._load_run(index.start) if index.step == 1 else self._gather(index.vector())
-            )
+            loaded = self._load_run(index) if index.step in (1, 2) else self._gather(index.vector())
         elif isinstance(index, Value) and index.lanes > 1:
             loaded = self._gather(index)
         else:
@@ -254,13 +254,17 @@ class Pointer:
         loaded = self.k.ir.load(self.ir, typ=llvm_type(self._cell, lanes), align=1)
         return Value(self.k, loaded, self._cell, lanes)
 
-    def _load_run(self, start: Count) -> Value:
-        k, place = self.k, self + start
-        if k.mask is None:
-            return place._load(k.target.lanes)
-        zeros = k.zeros(self._cell)
+    def _load_run(self, run: Ramp) -> Value:
+        k, place, lanes, mask = self.k, self + run.start, self.k.target.lanes, self.k.mask
+        if run.step == 2:  # Twice as many, with every other one masked off, beat a gather.
+            order = [lane // 2 + lanes * (lane % 2) for lane in range(2 * lanes)]
+            mask = (~k.zeros("bool") if mask is None else mask).shuffle(order, k.zeros("bool"))
+        if mask is None:
+            return place._load(lanes)
+        zeros = k.typed(0, self._cell).splat(mask.lanes)
         name = f"llvm.masked.load.{zeros.suffix}.p0"
-        return k.intrinsic(name, self._cell, zeros.lanes, place, k.mask, zeros)
+        loaded = k.intrinsic(name, self._cell, zeros.lanes, place, mask, zeros)
+        return loaded if run.step == 1 else loaded.unzip()[0]
 
     def _gather(self, indices: Value) -> Value:
         k, zeros = self.k, self.k.zeros(self._cell)

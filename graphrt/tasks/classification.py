@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphrt import ops
+from graphrt.blocks.checkpoint import Config
 from graphrt.graph.op import Array
 from graphrt.graph.tensor import Tensor
-from graphrt.models.builder import Config, Weights
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,10 @@ class Classification:
         return Classification(labels[best], scores[best], dict(zip(labels, scores, strict=True)))
 
 
-def is_classifier(cfg: Config, w: Weights) -> bool:
-    """Taggers have a `classifier` tensor too, so the declared class decides, where there is one."""
-    if declared := cfg.get("architectures", list[str]()):
-        return any(str(name).endswith("ForSequenceClassification") for name in declared)
-    return "classifier.weight" in w or "classifier.out_proj.weight" in w
+def may_classify(cfg: Config) -> bool:
+    """Taggers have a `classifier` tensor too, so a class that names its task decides."""
+    named = [name for name in map(str, cfg.get("architectures", list[str]())) if "For" in name]
+    return not named or any(name.endswith("ForSequenceClassification") for name in named)
 
 
 def read_labels(cfg: Config, count: int) -> list[str]:

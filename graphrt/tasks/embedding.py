@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from graphrt import ops
+from graphrt.blocks.checkpoint import Weights
+from graphrt.blocks.layers import ACTIVATIONS, linear
 from graphrt.errors import InputError
 from graphrt.formats.sentence import POOLING_MODES, Dense, Normalize, SentenceSettings
 from graphrt.graph.graph import Graph
 from graphrt.graph.tensor import Tensor
-from graphrt.models.blocks import ACTIVATIONS, linear
-from graphrt.models.builder import Weights
 from graphrt.tasks.texts import check_text
 
 

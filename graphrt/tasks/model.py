@@ -8,18 +8,21 @@ from typing import Any, overload
 
 import numpy as np
 
-from graphrt.errors import InputError, ModelError
+from graphrt.blocks.checkpoint import Config, Weights
+from graphrt.errors import InputError, ModelError, sketch
 from graphrt.formats.checkpoint import Checkpoint
-from graphrt.formats.settings import Settings
-from graphrt.formats.tokenizer import Tokenizer, declared_length
+from graphrt.formats.tensors import MissingTensorError
+from graphrt.formats.tokenizer import Encoded, Tokenizer, declared_length
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
-from graphrt.graph.sizes import fixed, names_in
-from graphrt.models.builder import Config, Tokens, Weights, find_architecture
+from graphrt.graph.origin import blaming
+from graphrt.graph.sizes import Dim, fixed, names_in
+from graphrt.graph.tensor import Tensor
+from graphrt.models.builder import Architecture, Tokens, find_architecture, run_builder_file
 from graphrt.passes.precision import resolve_precision
 from graphrt.runtime.executable import Executable
 from graphrt.runtime.loader import LOADING, Loader
-from graphrt.runtime.program import resolve_threads
+from graphrt.runtime.program import Program, resolve_threads
 from graphrt.simd.targets import choose_target
 from graphrt.tasks import classification, embedding
 from graphrt.tasks.classification import Classification
@@ -27,6 +30,9 @@ from graphrt.tasks.embedding import Embedder, Recipe
 from graphrt.tasks.runner import Runner
 from graphrt.tasks.samples import SAMPLE_TEXTS
 from graphrt.tasks.texts import Item, Texts, check_items
+
+Names = str | Iterable[str]
+Named = dict[str, Array]
 
 
 def load(
@@ -36,57 +42,67 @@ def load(
     threads: int | None = None,
     max_length: int | None = None,
     revision: str | None = None,
+    builder: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Open a model by its hub name or its folder."""
+    """Open a model by its hub name or its folder. `builder` is a Python file that defines it."""
     resolve_precision(precision, choose_target())  # Bad options are refused before a download.
     threads = resolve_threads(threads)
-    return Model(Checkpoint.open(model, revision), precision, threads, max_length)
+    with LOADING:
+        own = {} if builder is None else run_builder_file(builder)
+    checkpoint = Checkpoint.open(model, revision)
+    with LOADING:  # Another thread's builder file may be in the registry just now.
+        architecture = find_architecture(Config(checkpoint.settings), own)
+    return Model(checkpoint, architecture, precision, threads, max_length)
 
 
 class Model:
     """Safe to share between threads. One text in gives one result; an iterable gives many."""
 
     def __init__(
-        self, checkpoint: Checkpoint, precision: str, threads: int, max_length: int | None
+        self,
+        checkpoint: Checkpoint,
+        architecture: Architecture,
+        precision: str,
+        threads: int,
+        max_length: int | None,
     ) -> None:
         self.checkpoint, self.threads, self.target = checkpoint, threads, choose_target()
         self.precision = resolve_precision(precision, self.target)
-        cfg = Config(Settings(checkpoint.folder / "config.json", checkpoint.config))
-        architecture, w = find_architecture(cfg), Weights(checkpoint.tensors)
+        cfg, w = Config(checkpoint.settings), Weights(checkpoint.tensors)
 
         self.graph = graph = Graph()
         text = Tokens(graph.input("ids", ["n"], "i32"), graph.input("segments", ["n"], "i32"))
-        hidden = architecture(cfg, w, text)
+        with blaming("the builder"):
+            hidden = _checked(architecture(cfg, w, text), "a builder", "n")
         graph.output("hidden", hidden)
-        if (
-            hidden.dtype != "f32"
-            or hidden.shape[:-1] != text.ids.shape
-            or names_in(hidden.shape[1])
-        ):
-            raise ModelError(f"a builder must return f32[n, width], not {hidden.type}")
         graph.entry("encode", ["hidden"])
         self._embedder = Embedder(checkpoint.sentence.modules)
         self._recipe = Recipe.declared(checkpoint.sentence)
         graph.output("embedding", self._embedder.build(graph, hidden, self._recipe))
         graph.entry("embed", ["embedding"])
         self.labels: list[str] = []
-        if "classify" in architecture.heads and classification.is_classifier(cfg, w):
-            logits = architecture.heads["classify"](cfg, w, hidden)
-            graph.output("scores", classification.scores(cfg, logits)[0])
-            graph.entry("classify", ["scores"])
-            self.labels = classification.read_labels(cfg, fixed(logits.shape[-1]))
+        self._headless = "use a model fine-tuned for sequence classification"
+        if classification.may_classify(cfg):
+            try:
+                with blaming("the head"):
+                    logits = _checked(architecture.heads["classify"](cfg, w, hidden), "a head", 1)
+            except MissingTensorError as error:  # The encoder is still good for other tasks.
+                self._headless += f" (this one has no tensor {error.name})"
+            else:
+                graph.output("scores", classification.scores(cfg, logits)[0])
+                graph.entry("classify", ["scores"])
+                self.labels = classification.read_labels(cfg, fixed(logits.shape[-1]))
 
         self.max_length = _choose_length(checkpoint, text.max_length, max_length)
-        tokenizer = Tokenizer(
+        self._tokenizer = Tokenizer(
             checkpoint.folder,
             cfg.get("model_type", ""),
             self.max_length,
             lower_case=checkpoint.sentence.lower_case,
         )
-        encoded = map(tokenizer.encode, SAMPLE_TEXTS if self.precision != "f32" else ())
-        samples = [{"ids": each.ids, "segments": each.segments} for each in encoded]
-        self._loader = Loader(self.precision, self.target, threads, samples)
-        self._runner = Runner(checkpoint, tokenizer, self._loader)
+        samples = self.samples() if self.precision != "f32" else []
+        self.loader = Loader(self.precision, self.target, threads, samples)
+        self._runner = Runner(checkpoint, self._tokenizer, self.loader)
         self._programs: dict[Hashable, Executable] = {}
 
     def __repr__(self) -> str:
@@ -122,7 +138,7 @@ class Model:
             width = embedding.check_dimensions(min(dimensions, width) if own else dimensions, width)
         options = {"dimensions": width} if recipe.cuts else {}
         if recipe.skips:
-            options["skipped"] = self._runner.tokenizer.prompt_length(prefix)
+            options["skipped"] = self._tokenizer.prompt_length(prefix)
 
         vectors = np.empty((len(items), width), np.float32)
 
@@ -140,8 +156,7 @@ class Model:
         """The best label and its score, and every label's."""
         if not self.labels:
             raise ModelError(
-                f"{self.checkpoint.name} has no head for classifying texts; "
-                "use a model fine-tuned for sequence classification"
+                f"{self.checkpoint.name} has no head for classifying texts; {self._headless}"
             )
         items = check_items(texts)
         results: list[Any] = [None] * len(items)
@@ -173,8 +188,31 @@ class Model:
     def tokenize(self, texts: Iterable[Item]) -> list[list[int]]: ...
     def tokenize(self, texts: Texts) -> Any:
         """The ids that the model will see."""
-        ids = self._runner.tokenize(check_items(texts))
+        ids = [each.ids for each in self._runner.tokenize(check_items(texts))]
         return ids[0] if isinstance(texts, str) else ids
+
+    @overload
+    def intermediates(self, texts: str, names: Names) -> Named: ...  # type: ignore[overload-overlap]
+    @overload
+    def intermediates(self, texts: Iterable[Item], names: Names) -> list[Named]: ...
+    def intermediates(self, texts: Texts, names: Names) -> Any:
+        """Tensors from inside the model, by the names in `graph.names`. `*` matches anything."""
+        graph = self.graph.tap(*([names] if isinstance(names, str) else names))
+        # Not cached on disk, where each choice of names would hold another copy of the weights.
+        executable = self._program(frozenset(graph.outputs), lambda: graph, cached=False)
+        inputs = self.inputs(texts)
+        self._runner.verify()
+        results = Program(executable, self.threads).run_batch(inputs)
+        results = [{name: result[name] for name in graph.outputs} for result in results]
+        return results[0] if isinstance(texts, str) else results
+
+    def inputs(self, texts: Texts) -> list[dict[str, list[int]]]:
+        """What `graph` takes for each text."""
+        return _as_inputs(self._runner.tokenize(check_items(texts)))
+
+    def samples(self) -> list[dict[str, list[int]]]:
+        """What `graph` takes for a few hundred tokens of built-in text."""
+        return _as_inputs(each for each in map(self._tokenizer.encode, SAMPLE_TEXTS) if each.ids)
 
     def _embedding_graph(self, recipe: Recipe) -> Graph:
         graph = self.graph.with_outputs({})
@@ -184,16 +222,33 @@ class Model:
     def _entry(self, name: str) -> Executable:
         return self._program(name, lambda: self.graph.select(name))
 
-    def _program(self, key: Hashable, graph: Callable[[], Graph]) -> Executable:
+    def _program(
+        self, key: Hashable, graph: Callable[[], Graph], cached: bool = True
+    ) -> Executable:
         if key not in self._programs:
             with LOADING:
                 if key not in self._programs:
                     self.checkpoint.verify()
                     built = graph()
                     name = f"{self.checkpoint.name}: {', '.join(built.outputs)}"
-                    self._programs[key] = self._loader.load(built, cached_as=name)
+                    self._programs[key] = self.loader.load(built, name if cached else None)
                     self.checkpoint.tensors.release()  # Packing may have read them all.
         return self._programs[key]
+
+
+def _as_inputs(encoded: Iterable[Encoded]) -> list[dict[str, list[int]]]:
+    return [{"ids": each.ids, "segments": each.segments} for each in encoded]
+
+
+def _checked(result: Any, who: str, rows: Dim | str) -> Tensor:
+    if (
+        not isinstance(result, Tensor)
+        or (result.dtype, result.shape[:-1]) != ("f32", (rows,))
+        or names_in(result.shape[1])
+    ):
+        found = f"{result.type}, from {result.origin}" if isinstance(result, Tensor) else None
+        raise ModelError(f"{who} must return f32[{rows}, width], not {found or sketch(result)}")
+    return result
 
 
 def _choose_length(checkpoint: Checkpoint, positions: int | None, asked: int | None) -> int:

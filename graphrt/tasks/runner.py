@@ -30,10 +30,10 @@ class Runner:
         self.checkpoint, self.tokenizer, self.loader = checkpoint, tokenizer, loader
         self._looked_up = 0
 
-    def tokenize(self, items: Sequence[Item]) -> list[list[int]]:
+    def tokenize(self, items: Sequence[Item]) -> list[Encoded]:
         encoded = self._encode(items, range(len(items)))
         self._report_cuts(sum(each.cut for each in encoded), len(items))
-        return [each.ids for each in encoded]
+        return encoded
 
     def run(
         self,
@@ -53,8 +53,7 @@ class Runner:
             inputs = {name: np.full(len(chunk), value, np.int32) for name, value in options.items()}
             for name, rows in (("ids", ids), ("segments", segments)):
                 inputs[name] = np.fromiter(itertools.chain(*rows), np.int32)
-            self.checkpoint.verify()
-            self.loader.verify()
+            self.verify()
             flat = executable.run([{"n": n} for n in lengths], inputs, crew, chunk.start)[output]
             self._count_lookups(sum(lengths))
             result = flat.reshape(-1, fixed(kind.shape[-1]))
@@ -71,6 +70,10 @@ class Runner:
         limit = self.tokenizer.max_length
         sizes = array("f", (min(likely_tokens(item), limit) for item in items))
         self._report_cuts(sum(POOL.map(run_chunk, chunks(sizes), self.loader.threads)), len(items))
+
+    def verify(self) -> None:
+        self.checkpoint.verify()
+        self.loader.verify()
 
     def _count_lookups(self, tokens: int) -> None:
         """The system maps many rows round each that is read, so a whole table would soon be in."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from graphrt.errors import InputError
+from graphrt.errors import InputError, sketch
 
 Item = str | tuple[str, str]
 Texts = str | Iterable[Item]
@@ -19,7 +18,7 @@ def check_items(texts: Any) -> list[Item]:
     if isinstance(texts, str):
         texts = [texts]
     elif isinstance(texts, bytes | bytearray) or not np.iterable(texts):
-        raise InputError(f"give a text or an iterable of texts, not {_sketch(texts)}")
+        raise InputError(f"give a text or an iterable of texts, not {sketch(texts)}")
     items = list(texts)
     for index, item in enumerate(items):
         for text in item if isinstance(item, tuple) and len(item) == 2 else (item,):
@@ -30,7 +29,7 @@ def check_items(texts: Any) -> list[Item]:
 
 def check_text(text: Any, what: str, wanted: str = "a text") -> None:
     if not isinstance(text, str):
-        raise InputError(f"{what} must be {wanted}, not {_sketch(text)}")
+        raise InputError(f"{what} must be {wanted}, not {sketch(text)}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -42,7 +41,3 @@ def check_text(text: Any, what: str, wanted: str = "a text") -> None:
 def likely_tokens(item: Item) -> float:
     texts = (item,) if isinstance(item, str) else item
     return 2 + sum(len(text.encode()) for text in texts) / _BYTES_PER_TOKEN
-
-
-def _sketch(thing: Any) -> str:
-    return f"{type(thing).__name__} {' '.join(reprlib.repr(thing).split())}"

@@ -1,0 +1,124 @@
+"""A checkpoint's settings and tensors, as builders and blocks see them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from graphrt.errors import ModelError
+from graphrt.formats.settings import Settings
+from graphrt.formats.tensors import MissingTensorError, Stored
+from graphrt.graph.sizes import Shape, spell
+from graphrt.graph.sources import Constant
+from graphrt.graph.tensor import Tensor
+from graphrt.ops.numbers import Widen
+
+T = TypeVar("T")
+
+
+class Config:
+    """A checkpoint's config.json. `cfg.key` and `cfg["key"]` are settings that it must have."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise ModelError(f"{self.settings.path} does not set {key}")
+        return self.settings.values[key]
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_"):
+            raise AttributeError(key)
+        return self[key]
+
+    def __contains__(self, key: str) -> bool:
+        return self.settings.values.get(key) is not None
+
+    def get(self, key: str, default: T) -> T:
+        """A setting, which must have the default's type, unless that is None."""
+        value: Any = self.settings.values.get(key)
+        if isinstance(default, float) and type(value) is int:
+            return float(value)  # type: ignore[return-value]
+        return value if default is None else self.settings.get(key, type(default), default)
+
+    def require(self, key: str, supported: object) -> None:
+        """Refuse a config that asks for something that the builder does not do."""
+        if self.get(key, supported) != supported:
+            raise self.settings.refusal(key, str(supported).lower())
+
+
+class Weights:
+    """A checkpoint's tensors by their own names: `w.encoder.layer[0].output.dense.weight`.
+
+    A whole name gives its tensor, as f32, and the start of one gives the weights below it. A name
+    is found with or without one leading prefix, such as `bert.`.
+    """
+
+    def __init__(self, tensors: Mapping[str, Stored]) -> None:
+        self._tensors, self._path = tensors, ""
+        self._made: dict[str, Tensor] = {}
+        self._names = {name.partition(".")[2]: name for name in tensors} | {n: n for n in tensors}
+
+    def __getitem__(self, name: str | int) -> Any:
+        if f"{self._path}{name}" in self._names or name in ("weight", "bias"):
+            return self.tensor(str(name))
+        child = object.__new__(Weights)
+        vars(child).update(vars(self), _path=f"{self._path}{name}.")
+        return child
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __contains__(self, name: str) -> bool:
+        """Whether there is such a tensor, or any below that name."""
+        path = self._path + name
+        return path in self._names or any(each.startswith(f"{path}.") for each in self._names)
+
+    def __len__(self) -> int:
+        return next(number for number in itertools.count() if str(number) not in self)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The numbered parts, such as layers."""
+        if "0" not in self:
+            raise self._missing(f"{self._path}0")
+        return (self[number] for number in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"{self._path[:-1]!r}, which is no tensor{self._nearest(self._path)}"
+
+    def tensor(self, name: str, shape: Shape | None = None) -> Tensor:
+        """The named tensor, which must exist and, if one is given, have this shape."""
+        if (stored_name := self._names.get(self._path + name)) is None:
+            raise self._missing(self._path + name)
+        if stored_name not in self._made:
+            stored = Constant(stored_name, *self._tensors[stored_name])()
+            self._made[stored_name] = stored if stored.dtype == "f32" else Widen()(stored)
+        tensor = self._made[stored_name]
+        if shape is not None and tensor.shape != tuple(shape):
+            raise ModelError(
+                f"tensor {stored_name} has shape {spell(tensor.shape)} where the model needs "
+                f"{spell(shape)}; check that the weights belong with this config.json"
+            )
+        return tensor
+
+    def _missing(self, name: str) -> ModelError:
+        error = MissingTensorError(
+            f"the checkpoint has no tensor {name}{self._nearest(name)}; "
+            "check that its weights belong with its config.json and this builder"
+        )
+        error.name = name
+        return error
+
+    def _nearest(self, name: str) -> str:
+        nearest = max(self._names, key=lambda other: _likeness(name, other), default="")
+        return f" (the nearest is {nearest})" if _likeness(name, nearest)[0] > 2 else ""
+
+
+def _likeness(a: str, b: str) -> tuple[int, ...]:
+    """How many characters two names share at their starts, and at their ends."""
+    ends = (zip(a, b, strict=False), zip(a[::-1], b[::-1], strict=False))
+    return tuple(len(list(itertools.takewhile(lambda p: p[0] == p[1], pairs))) for pairs in ends)

@@ -1,0 +1,160 @@
+"""A plan for people to read: its steps, the work in each, and its arena."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from graphrt.codegen.driver import kernel_names
+from graphrt.drawing.boxes import printable
+from graphrt.graph.graph import Graph
+from graphrt.graph.op import DTYPES
+from graphrt.graph.origin import brief
+from graphrt.graph.picture import summary
+from graphrt.graph.sizes import Dim, Size, product
+from graphrt.graph.tensor import Tensor
+from graphrt.graph.text import line
+from graphrt.ops.lookups import Gather, GetRows
+from graphrt.ops.products import Product
+from graphrt.ops.rows import SoftMax
+from graphrt.passes.groups import (
+    AttentionGroup,
+    DenseGroup,
+    Group,
+    ProductGroup,
+    is_free,
+    is_shared,
+)
+from graphrt.schedule.arena import peak
+from graphrt.schedule.plan import Plan, Zone
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "mul_add", "cast", "where", "maximum", "cont")
+_QUANTISING = ("hadamard", "reduce_row", "sqrt", "magnitude", "half_product", "concat")
+
+
+class Schedule:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self.graph, self.plan, self.numbers = graph, plan, graph.numbers()
+        self.groups, self.kernels = [step.group for step in plan.steps], kernel_names(plan)
+        self._users = graph.users()
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        places = {
+            self.plan.tensors[slot]: f"at {zone.offsets[slot]} * {zone.extent} until step {last}"
+            for zone in self.plan.zones
+            for slot, (_, _, last) in zone.lifetimes.items()
+        }
+        for number, (group, kernel) in enumerate(zip(self.groups, self.kernels, strict=True)):
+            yield f"step {number}: {kernel}, {gist(group)}"
+            if verdict := self.verdict(group):
+                yield f"  # {verdict}"
+            for x in group.operands:
+                source = summary(x, short=True) if is_shared(x) else x.op.name
+                yield printable(f"  read %{self.numbers[x]} : {x.type}  # {source}")
+            yield from (f"  {line(node, self.numbers, origins=True)}" for node in group.nodes)
+            yield from (f"  write %{self.numbers[x]} {places.get(x, 'out')}" for x in group.outputs)
+        yield from (
+            f"output {name!r} = %{self.numbers[x]}" for name, x in self.graph.outputs.items()
+        )
+        yield from (f"arena: {describe_zone(zone)}" for zone in self.plan.zones)
+
+    def verdict(self, group: Group) -> str | None:
+        """Whether an attention fused; None for a group that does not look like one."""
+        if isinstance(group, AttentionGroup):
+            skips = "" if group.visible is None else ", and skips hidden keys"
+            return f"{_place(group.scores)}: fused in {group.dtype}{skips}"
+        if not isinstance(group, ProductGroup):
+            return None
+        square = all(isinstance(dim, Size) for dim in group.product.shape[-2:])
+        weighed = any(x is not None and isinstance(x.op, SoftMax) for x in self._users[group.root])
+        if square or weighed:
+            return f"{_place(group.product)}: stored and not fused, because {group.obstacle}"
+        return None
+
+    def as_data(self) -> dict[str, Any]:
+        steps = [
+            {"kernel": kernel, "verdict": self.verdict(group)}
+            | {
+                key: [self.numbers[x] for x in getattr(group, key)]
+                for key in ("operands", "nodes", "outputs")
+            }
+            for group, kernel in zip(self.groups, self.kernels, strict=True)
+        ]
+        zones = [
+            {
+                "extent": str(zone.extent),
+                "size": zone.size,
+                "peak": peak(zone.lifetimes.values()),
+                "buffers": [
+                    {"node": self.numbers[self.plan.tensors[slot]], "offset": zone.offsets[slot]}
+                    | lifetime._asdict()
+                    for slot, lifetime in zone.lifetimes.items()
+                ],
+            }
+            for zone in self.plan.zones
+        ]
+        return {"steps": steps, "arena": zones}
+
+
+def _place(scores: Tensor) -> str:
+    return f"mul_mat {scores.type} at {brief(scores.origin)}"
+
+
+def describe_zone(zone: Zone) -> str:
+    unit, live = "sequence" if zone.extent == 1 else zone.extent, peak(zone.lifetimes.values())
+    return f"{zone.size:,} bytes per {unit}; at most {live:,} are live at once"
+
+
+def gist(group: Group) -> str:
+    """What a kernel does, in a few words."""
+    names = [x.op.name for x in group.nodes if not (is_free(x) or isinstance(x.op, Product))]
+    dull = _ARITHMETIC + (_QUANTISING if "quantize" in names else ())
+    telling = [name for name in names if name not in dull]
+    if isinstance(group, DenseGroup):
+        x = group.product.inputs[1]
+        telling.insert(0, f"{x.dtype} {x.shape[-1]} to {group.product.shape[-1]}")
+    return ", ".join(dict.fromkeys(telling or [node.op.name for node in group.nodes]))
+
+
+def operations(group: Group) -> Dim:
+    """Per sequence: two for each multiply-add of a product, and one for any other op's element."""
+    total: Dim = 0
+    for node in group.nodes:
+        if isinstance(node.op, Product):
+            total += product((2, *node.shape, node.inputs[1].shape[-1]))
+        elif not is_free(node):
+            total += product(node.inputs[0].shape if node.op.family == "row" else node.shape)
+    return total
+
+
+def traffic(group: Group) -> tuple[Dim, Dim]:
+    """The bytes that a step reads and writes: for each sequence, and once for them all."""
+    each: Dim = sum(map(_bytes, group.outputs))
+    once: Dim = 0
+    for x in group.operands:
+        if lookups := _lookups_in(x, group):
+            each += sum(product(node.shape) for node in lookups) * DTYPES[x.dtype].itemsize
+        elif is_shared(x):
+            once += _bytes(x)
+        else:
+            each += _bytes(x)
+    return each, once
+
+
+def _lookups_in(table: Tensor, group: Group) -> list[Tensor]:
+    """Only the rows that these choose are read."""
+    views, found = {table}, []
+    for node in group.nodes:
+        if node.inputs and node.inputs[0] in views:
+            if is_free(node):
+                views.add(node)
+            elif isinstance(node.op, GetRows | Gather):
+                found.append(node)
+    return found
+
+
+def _bytes(x: Tensor) -> Dim:
+    return product(x.shape) * DTYPES[x.dtype].itemsize
