@@ -12,11 +12,16 @@ from graphrt.models.builder import Tokens, architecture
 from graphrt.ops.kinds import Elementwise, RowOp
 from graphrt.runtime.loader import compile
 from graphrt.runtime.program import Program
+from graphrt.tasks.answering import Answer
 from graphrt.tasks.classification import Classification
+from graphrt.tasks.filling import Filling
 from graphrt.tasks.model import Model, load
+from graphrt.tasks.ranking import Ranked
+from graphrt.tasks.tagging import Entity
 
 __all__ = [
-    "Classification", "Config", "Elementwise", "Error", "Graph", "GraphError", "InputError",
-    "Model", "ModelError", "Program", "RowOp", "Tensor", "Tokens", "TruncationWarning", "Type",
-    "Weights", "architecture", "blocks", "compile", "inspect", "interpret", "load", "op", "ops",
+    "Answer", "Classification", "Config", "Elementwise", "Entity", "Error", "Filling", "Graph",
+    "GraphError", "InputError", "Model", "ModelError", "Program", "Ranked", "RowOp", "Tensor",
+    "Tokens", "TruncationWarning", "Type", "Weights", "architecture", "blocks", "compile",
+    "inspect", "interpret", "load", "op", "ops",
 ]  # fmt: skip

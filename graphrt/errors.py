@@ -27,6 +27,13 @@ class ModelError(Error):
 class TruncationWarning(UserWarning):
     """Some texts were longer than the model's limit, and were cut."""
 
+    def __init__(self, cut: int, total: int, limit: int) -> None:
+        super().__init__(cut, total, limit)
+        self.cut, self.total, self.limit = cut, total, limit
+
+    def __str__(self) -> str:
+        return f"cut {self.cut} of {self.total} texts to max_length, {self.limit} tokens"
+
 
 def sketch(thing: object) -> str:
     """Enough of an unwanted value for a one-line message."""

@@ -1,7 +1,10 @@
+import io
 import os
+import sys
 
 import pytest
 
+from graphrt.cli.main import main
 from graphrt.simd.targets import host_targets
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -17,3 +20,20 @@ def target(request, monkeypatch):
     """Runs a test once for each instruction set that this CPU has."""
     monkeypatch.setenv("GRAPHRT_TARGET", request.param)
     return request.param
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, and gives its status, output and errors."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["graphrt", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        try:
+            main()
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run

@@ -77,6 +77,9 @@ def test_code_in_a_models_folder_is_never_run(folder):
         ("return x * w.embeddings.scale", "mul.*'embeddings.scale', which is no tensor"),
         ("return [blocks.linear(x, each) for each in w.layers]", "no tensor layers.0"),
         ("return x * cfg.gain", "does not set gain"),
+        ("return w.embeddings.wieght[text.ids]", "no tensor embeddings.wieght"),
+        ("text.maxlength = 3", "AttributeError"),
+        ("return blocks.attention(x, x, x, 1, bias=blocks.alibi(4))", "of 1 heads' scores"),
         ("return x.T", "AttributeError"),
         ("return x.named('a') * 2 + (-x).named('a')", "two tensors are named 'a'"),
         ("return x[0]", r"must return f32\[n, width\], not f32\[40\]"),
@@ -123,6 +126,10 @@ def faulty(kind, **members):
         (rt.Elementwise, {"emit": lambda self, k, x: x if x > 0 else 0}, r"py:\d+: .*k\.select"),
         (rt.Elementwise, {"emit": lambda self, k, x: x > 0}, "expected f32 but got bool"),
         (rt.Elementwise, {"emit": lambda self, k, x: None}, "NoneType"),
+        (rt.Elementwise, {"emit": lambda self, k, x: x.to("i32") * 0.5}, "0.5 is not an i32"),
+        (rt.RowOp, {"emit": lambda self, k, x: x.map(lambda v: x.sum())}, "inside `map`"),
+        (rt.RowOp, {"emit": lambda self, k, x: x.map(lambda v: v - x[-1])}, "element -1"),
+        (rt.RowOp, {"emit": lambda self, k, x: sum(x)}, "not iterable"),
         (rt.RowOp, {"emit": lambda self, k, x: x.sum()}, r"does not make f32\[n, 5\]"),
         (rt.RowOp, {"infer": lambda self, x: rt.Type(("n", 2), "f32")}, r"not make f32\[n, 2\]"),
     ],
@@ -168,3 +175,23 @@ def test_names_and_own_ops_survive_saving(tmp_path):
         "times.0": [[2, -2, 4]],
         "times.1": [[6, -6, 12]],
     }
+
+
+def test_two_ops_of_one_name_are_refused():
+    g = rt.Graph()
+    a, b = (rt.op("twin")(type("Twin", (rt.Elementwise,), {}))() for _ in range(2))
+    with pytest.raises(rt.GraphError, match="two op classes are called 'twin'"):
+        g.output("y", a(b(g.input("x", ["n"]))))
+
+
+def test_a_file_that_defines_nothing_does_not_fall_back_to_a_stock_model(tmp_path):
+    (tmp_path / "forgot.py").write_text("def variant(cfg, w, text): ...")
+    with pytest.raises(rt.ModelError, match="the builder file defines"):
+        rt.load(MODELS / "bert", builder=tmp_path / "forgot.py")
+
+
+def test_nan_is_traced_to_its_first_node(folder):
+    model = load(folder, "return blocks.attention(x, x, x, 2, visible=blocks.distances() < 0)")
+    with pytest.raises(rt.ModelError, match="graphrt check"):
+        model.embed("the cat")
+    assert rt.inspect(model, "embed").check("the cat").first.node.op.name == "soft_max"

@@ -134,7 +134,9 @@ def test_a_plain_folder_is_mean_pooled():
 
 
 def test_a_cross_encoder_opens_like_a_plain_folder():
-    assert sentence("cross-encoder") == SentenceSettings(MODELS / "cross-encoder")
+    assert sentence("cross-encoder") == SentenceSettings(
+        MODELS / "cross-encoder", activation="torch.nn.modules.activation.Sigmoid"
+    )
 
 
 def test_the_old_layout():

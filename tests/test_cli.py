@@ -7,28 +7,11 @@ import numpy as np
 import pytest
 from fixtures import MODELS, reference
 
-from graphrt.cli.main import main
-
 CLASSIFIER = reference("distilbert-classifier")
 PLAIN = [n for n, text in enumerate(CLASSIFIER.texts) if text.isprintable() and 0 < len(text) < 45]
 TEXTS = [CLASSIFIER.texts[n] for n in PLAIN]
 MODEL = ["-m", CLASSIFIER.model, "--precision", "f32"]
 PROMPTS = [part for text in TEXTS for part in ("-p", text)]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    def run(*arguments, stdin=b""):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["graphrt", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        try:
-            main()
-        except SystemExit as stop:
-            return stop.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return run
 
 
 def test_classify(run):

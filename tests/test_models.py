@@ -30,8 +30,9 @@ def check_model(name, precision):
     np.testing.assert_allclose(
         model.embed(wanted.texts), wanted.embeddings, atol=close, strict=True
     )
-    assert model.labels == getattr(wanted, "labels", [])
-    if model.labels:
+    assert (model.task == "classify") == hasattr(wanted, "labels")
+    if model.task == "classify":
+        assert model.labels == wanted.labels
         for result, row in zip(model.classify(wanted.items), wanted.scores, strict=True):
             assert result.scores == pytest.approx(
                 dict(zip(model.labels, row, strict=True)), abs=close

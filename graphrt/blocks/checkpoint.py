@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
+
+import numpy as np
 
 from graphrt.errors import ModelError
 from graphrt.formats.settings import Settings
@@ -43,10 +47,14 @@ class Config:
             return float(value)  # type: ignore[return-value]
         return value if default is None else self.settings.get(key, type(default), default)
 
+    def section(self, key: str) -> Config:
+        """The settings inside a setting; none if it is absent."""
+        return Config(Settings(self.settings.path, self.settings.get(key, dict, {})))
+
     def require(self, key: str, supported: object) -> None:
         """Refuse a config that asks for something that the builder does not do."""
         if self.get(key, supported) != supported:
-            raise self.settings.refusal(key, str(supported).lower())
+            raise self.settings.refusal(key, json.dumps(supported))
 
 
 class Weights:
@@ -61,7 +69,13 @@ class Weights:
         self._made: dict[str, Tensor] = {}
         self._names = {name.partition(".")[2]: name for name in tensors} | {n: n for n in tensors}
 
-    def __getitem__(self, name: str | int) -> Any:
+    def __getitem__(self, name: str | int | slice) -> Any:
+        if isinstance(name, slice):
+            return list(self)[name]
+        if isinstance(name, int | np.integer):
+            name = int(name + len(self) if name < 0 else name)
+        elif not isinstance(name, str):  # It was taken for a tensor, and indexed.
+            raise self._missing(self._path[:-1])
         if f"{self._path}{name}" in self._names or name in ("weight", "bias"):
             return self.tensor(str(name))
         child = object.__new__(Weights)
@@ -114,7 +128,13 @@ class Weights:
         return error
 
     def _nearest(self, name: str) -> str:
-        nearest = max(self._names, key=lambda other: _likeness(name, other), default="")
+        names = sorted(self._names)
+        place = bisect.bisect(names, name)
+        nearest = max(
+            names[max(place - 4, 0) : place + 4],
+            key=lambda other: _likeness(name, other),
+            default="",
+        )
         return f" (the nearest is {nearest})" if _likeness(name, nearest)[0] > 2 else ""
 
 

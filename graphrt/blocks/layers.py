@@ -63,6 +63,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activation(cfg: Config, key: str = "hidden_act") -> Callable[[Tensor], Tensor]:
-    """The function that a config names under this key, by transformers' names. GELU if none."""
-    return ACTIVATIONS[cfg.settings.choice(key, ACTIVATIONS, "gelu")]
+def activation(
+    cfg: Config, key: str = "hidden_act", default: str = "gelu"
+) -> Callable[[Tensor], Tensor]:
+    """The function that a config names under this key, by transformers' names."""
+    return ACTIVATIONS[cfg.settings.choice(key, ACTIVATIONS, default)]

@@ -65,5 +65,7 @@ def attention(
         scores += bias
     if visible is not None:
         scores = ops.where(visible, scores, -math.inf)
+    if scores.shape[:-2] != (heads,):
+        raise ModelError(f"the bias or the mask makes {scores.type} of {heads} heads' scores")
     weights = ops.soft_max(scores).named("attention.#.weights")  # Stored only if asked for.
     return merge_heads(ops.mul_mat(ops.permute(v, (0, 2, 1)), weights))

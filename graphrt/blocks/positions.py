@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from graphrt import ops
+from graphrt.blocks.checkpoint import Config
 from graphrt.errors import GraphError
 from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim, fixed
@@ -23,6 +24,8 @@ def distances(length: Dim | str = "n") -> Tensor:
 @located
 def alibi(heads: int, length: Dim | str = "n") -> Tensor:
     """ALiBi's bias for an encoder, `[heads, queries, keys]`: `-slope * abs(distance)`."""
+    if not isinstance(heads, int) or heads < 1:
+        raise GraphError(f"it needs a number of heads, not {heads!r}")
     whole = 2 ** int(math.log2(heads))
     # Heads past a power of two take every other slope of the next one.
     steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
@@ -56,6 +59,15 @@ def rotary(x: Tensor, base: float = 10000.0, *, interleaved: bool = False) -> Te
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
     cos, sin = ops.cos(angles), ops.sin(angles)
     return ops.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+def rotary_base(cfg: Config, default: float, kind: str | None = None) -> float:
+    """The base that a config gives, perhaps for one kind of layer. Stretched angles are refused."""
+    cfg.require("rope_scaling", None)
+    rope = cfg.section("rope_parameters")
+    rope = rope.section(kind) if kind else rope
+    rope.require("rope_type", "default")
+    return rope.get("rope_theta", cfg.get("rope_theta", default) if kind is None else default)
 
 
 @located

@@ -15,10 +15,10 @@ from graphrt.cli.options import (
     json_option,
     output_option,
     with_model,
-    with_texts,
     writing,
 )
-from graphrt.explain import inspect
+from graphrt.cli.texts import Texts, with_texts
+from graphrt.explain import FORMATS, inspect
 from graphrt.graph.graph import Graph
 from graphrt.graph.sources import Stored
 from graphrt.models.builder import run_builder_file
@@ -58,23 +58,23 @@ def info(open_model: Opener, as_json: bool) -> None:
 
 
 entry_option = click.option(
-    "--entry", help="The entry point, as `graphrt info` lists them.  [default: the last]"
+    "--entry", help="The entry point, as `graphrt info` lists them.  [default: the model's task]"
 )
-_FORMATS = {".dot": "dot", ".json": "json", ".html": "html", ".ll": "llvm", ".s": "asm"}
+_FORMATS = FORMATS | {".ll": "llvm", ".s": "asm"}
 
 
 @click.command()
 @with_model()
-@with_texts(optional=True)
+@with_texts("built-in text")
 @output_option
 @entry_option
 @click.option("--stage", default="built", help="built, a pass, or scheduled; `list` names them.")
-@click.option("--format", "form", type=click.Choice(["text", *_FORMATS.values()]))
+@click.option("--format", "form", type=click.Choice(list(_FORMATS.values())))
 @click.option("--kernel", help="Show this kernel's assembly, or its LLVM IR; `list` names them.")
 @click.option("--why", is_flag=True, help="Say whether each attention fused, and if not, why.")
 def graph(
     open_model: Opener,
-    texts: list[str] | None,
+    texts: Texts,
     output: Path | None,
     entry: str | None,
     stage: str,
@@ -87,11 +87,12 @@ def graph(
     The output's suffix chooses the format: .html, .dot, .json or .msgpack, and .ll or .s for a
     kernel. A page has times for the texts given. -m also takes a saved .msgpack graph.
     """
-    check_suffix(output, ".msgpack", *_FORMATS)
-    suffix = output.suffix.lower() if output else ""
-    named = "msgpack" if suffix == ".msgpack" else _FORMATS.get(suffix)
-    if form and named and form != named:
-        raise click.UsageError(f"--format {form} cannot be written to a {suffix} file")
+    check_suffix(output, *_FORMATS)
+    named = _FORMATS.get(output.suffix.lower() if output else "")
+    if form == "msgpack" and named != form:
+        raise click.UsageError("give -o FILE.msgpack")
+    if form and output and named not in (None, "text", form):
+        raise click.UsageError(f"--format {form} cannot be written to a {output.suffix} file")
     form = form or named or "text"
     listing = why or "list" in (stage, kernel)
     if form not in (("text",) if listing else ("text", "llvm", "asm") if kernel else (form,)):
@@ -100,6 +101,10 @@ def graph(
         raise click.UsageError("say which kernel with --kernel; `--kernel list` names them")
 
     inspection = _inspect(open_model, entry)
+    if stage not in ("list", *inspection.stages):
+        raise click.UsageError(f"--stage must be one of {', '.join(inspection.stages)}")
+    if texts.given and not inspection.model:
+        raise click.UsageError("a saved graph has no tokenizer, so it cannot be given texts")
     if output and form == "msgpack":
         return inspection.save(output, stage)
     if why:
@@ -109,7 +114,9 @@ def graph(
     elif kernel:
         text = inspection.llvm(kernel) if form == "llvm" else inspection.assembly(kernel)
     else:
-        text = inspection.page(texts, stage) if form == "html" else inspection.dump(stage, form)
+        text = (
+            inspection.page(texts.all(), stage) if form == "html" else inspection.dump(stage, form)
+        )
     with writing(output) as file:
         return print(text, file=file)
 
@@ -125,7 +132,7 @@ def _inspect(open_model: Opener, entry: str | None) -> Inspection:
 
 @click.command()
 @with_model()
-@with_texts(optional=True)
+@with_texts("built-in text")
 @entry_option
 @json_option
 @click.option(
@@ -138,7 +145,7 @@ def _inspect(open_model: Opener, entry: str | None) -> Inspection:
 )
 def profile(
     open_model: Opener,
-    texts: list[str] | None,
+    texts: Texts,
     entry: str | None,
     as_json: bool,
     output: Path | None,
@@ -146,7 +153,7 @@ def profile(
     """Time each kernel: milliseconds, share, GOP/s and GB/s."""
     check_suffix(output, ".json")
     inspection = inspect(open_model(), entry)
-    timed = inspection.profile(texts)
+    timed = inspection.profile(texts.all())
     if output:
         with writing(output) as file:
             print(timed.chrome_trace(), file=file)
@@ -159,18 +166,16 @@ def profile(
 
 @click.command()
 @with_model()
-@with_texts(optional=True)
+@with_texts("built-in text")
 @entry_option
 @click.option("--tolerance", type=float, help="The relative error allowed at every node.")
-def check(
-    open_model: Opener, texts: list[str] | None, entry: str | None, tolerance: float | None
-) -> None:
+def check(open_model: Opener, texts: Texts, entry: str | None, tolerance: float | None) -> None:
     """Run compiled against interpreted, and name the first node that drifts.
 
     The status is 1 if one does.
     """
     inspection = inspect(open_model(), entry)
-    result = inspection.check(texts, tolerance)
+    result = inspection.check(texts.all(), tolerance)
     click.echo(f"{inspection.title}\n{result}")
     if not result.passed:
         sys.exit(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import warnings
 from typing import NoReturn
@@ -18,20 +19,14 @@ def graphrt() -> None:
     """Compile BERT-family models for this CPU, and run them."""
 
 
-for command in (
-    tasks.embed,
-    tasks.classify,
-    inspect.info,
-    inspect.graph,
-    inspect.profile,
-    inspect.check,
-    cache.cache,
-):
+for command in (*tasks.COMMANDS, inspect.info, inspect.graph, inspect.profile, inspect.check):
     graphrt.add_command(command)
+graphrt.add_command(cache.cache)
 
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"graphrt: {message}\n"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that drafts are removed.
     try:
         graphrt.main(prog_name="graphrt", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -12,7 +12,6 @@ from typing import Any, TextIO
 
 import click
 
-from graphrt.errors import InputError
 from graphrt.files import replacing
 from graphrt.passes.precision import PRECISIONS
 from graphrt.tasks.model import Model, load
@@ -55,7 +54,7 @@ def with_model(default: str | None = None) -> Callable[[Command], Command]:
         def run(model: str, **options: Any) -> None:
             keywords = ("revision", "precision", "threads", "max_length", "builder")
             loading = {keyword: options.pop(keyword) for keyword in keywords}
-            _check_output(options.get("output"), loading["builder"])
+            check_output(options.get("output"), loading["builder"])
             command(open_model=Opener(model, loading), **options)
 
         return run
@@ -63,59 +62,11 @@ def with_model(default: str | None = None) -> Callable[[Command], Command]:
     return decorate
 
 
-def with_texts(*, optional: bool = False) -> Callable[[Command], Command]:
-    """Adds -p and -f, and hands the command `texts`. If they are optional, that may be None."""
-    otherwise = "built-in text" if optional else "standard input"
-
-    def decorate(command: Command) -> Command:
-        @click.option("-p", "--prompt", "prompts", multiple=True, help="A text. May be repeated.")
-        @click.option(
-            "-f",
-            "--file",
-            type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
-            help=f"UTF-8, one text to a line; blank lines are skipped.  [default: {otherwise}]",
-        )
-        @functools.wraps(command)
-        def run(prompts: tuple[str, ...], file: Path | None, **rest: Any) -> None:
-            if prompts and file:
-                raise click.UsageError("give -p or -f, not both")
-            if not prompts and not file:
-                if optional:
-                    return command(texts=None, **rest)
-                if sys.stdin.isatty():
-                    raise click.UsageError("give texts with -p, with -f, or on standard input")
-            _check_output(rest.get("output"), file)
-            return command(texts=list(prompts) or _read_lines(file or Path("-")), **rest)
-
-        return run
-
-    return decorate
-
-
-def _check_output(output: Path | None, source: str | Path | None) -> None:
+def check_output(output: Path | None, source: str | Path | None) -> None:
     if output and not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
     if output and source and output.exists() and Path(source).exists() and output.samefile(source):
         raise click.UsageError(f"{output} is the input; writing to it would lose it")
-
-
-def wants_json(as_json: bool, output: Path | None) -> bool:
-    return as_json or (output is not None and output.suffix.lower() == ".jsonl")
-
-
-def _read_lines(path: Path) -> list[str]:
-    name = "standard input" if str(path) == "-" else path
-    if path.suffix.lower() in _TABLES:
-        raise InputError(f"{name} looks like a table; give plain text, one text to a line")
-    try:
-        with click.open_file(path, encoding="utf-8-sig") as file:
-            lines = [line.rstrip("\r\n") for line in file]
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 ({error.reason}); save it as UTF-8") from None
-    texts = [line for line in lines if line.strip()]
-    if len(texts) < len(lines) or not texts:
-        click.echo(f"graphrt: {name} has {len(texts)} texts in {len(lines)} lines", err=True)
-    return texts
 
 
 def check_suffix(output: Path | None, *written: str) -> None:

@@ -88,6 +88,6 @@ def structure(group: Group) -> Hashable:
     return (
         type(group).__name__,
         tuple((x.type, is_shared(x)) for x in operands),
-        tuple((node.op.name, repr(node.op), numbered(node.inputs)) for node in group.nodes),
+        tuple((node.op.recipe, numbered(node.inputs)) for node in group.nodes),
         tuple(numbered(getattr(group, field.name)) for field in fields(group) if field.compare),
     )

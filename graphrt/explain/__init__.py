@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from graphrt.graph.graph import Graph
     from graphrt.tasks.model import Model
 
+FORMATS = {".txt": "text", ".dot": "dot", ".json": "json", ".msgpack": "msgpack", ".html": "html"}
+
 
 def inspect(subject: Model | Graph, entry: str | None = None, **options: Any) -> Inspection:
     """Look inside a model's task, or inside a graph, which takes the options of `compile`."""

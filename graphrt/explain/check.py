@@ -38,6 +38,7 @@ class Drift(NamedTuple):
     error: float
     tolerance: float
     item: int  # Of the batch.
+    nan: bool  # Whether it holds NaN, even where the interpreter does too.
 
     @property
     def excess(self) -> float:
@@ -58,21 +59,23 @@ class Check:
 
     def __repr__(self) -> str:
         lines = [f"output {name!r}: {_figures(drift)}" for name, drift in self.outputs.items()]
-        if (drift := self.first or self.worst) is not None:
-            node = drift.node
+        which, verdict = "the worst", "compiled and interpreted agree"
+        if self.first and self.first.excess > 1:
+            which, verdict = "the first to drift", "compiled and interpreted differ"
+        elif self.first:
+            which, verdict = "the first with NaN", "compiled and interpreted both give NaN"
+        if drift := self.first or self.worst:
             lines += [
-                f"{'the first to drift' if self.first else 'the worst'} of {self.nodes} nodes: "
-                f"{_figures(drift)}",
-                f"  {line(node, self.graph.numbers(), origins=False)}",
-                f"  {node.origin}  {source_line(node.origin)}",
+                f"{which} of {self.nodes} nodes: {_figures(drift)}",
+                f"  {line(drift.node, self.graph.numbers(), origins=False)}",
+                f"  {drift.node.origin}  {source_line(drift.node.origin)}",
             ]
-        return "\n".join(
-            [*lines, f"compiled and interpreted {'agree' if self.passed else 'differ'}"]
-        )
+        return "\n".join([*lines, verdict])
 
 
 def _figures(drift: Drift) -> str:
-    return f"error {drift.error:.1e} on item {drift.item}, tolerance {drift.tolerance:.0e}"
+    figures = f"error {drift.error:.1e} on item {drift.item}, tolerance {drift.tolerance:g}"
+    return figures + ", NaN" * drift.nan
 
 
 def check(graph: Graph, loader: Loader, batch: Batch, tolerance: float | None) -> Check:
@@ -94,6 +97,8 @@ def check(graph: Graph, loader: Loader, batch: Batch, tolerance: float | None) -
     first = _first(own)
     if not first and (failed := _first(at_outputs)):
         first = _first(comparer.built_up(kept)) or failed
+    if not first and (spoilt := [x for x in at_outputs.values() if x.nan]):
+        first = min([x for x in own.values() if x.nan] or spoilt, key=lambda x: x.node.serial)
     outputs = {name: at_outputs[tensor] for name, tensor in graph.outputs.items()}
     worst = max(own.values(), key=lambda drift: drift.excess, default=None)
     return Check(graph, outputs, first, worst, len(own))
@@ -138,8 +143,14 @@ class _Comparer:
         for item, (inputs, compiled) in enumerate(self._run(list(limits))):
             arrays, lengths = Signature.of(self.graph).bind(inputs)
             for x, wanted in compute(limits, arrays, lengths, compiled if afresh else {}):
-                drift = Drift(x, _error(compiled[x], wanted), limits[x], item)
-                worst[x] = max(worst.get(x, drift), drift, key=lambda each: each.error)
+                drift = Drift(
+                    x,
+                    _error(compiled[x], wanted),
+                    limits[x],
+                    item,
+                    bool(np.isnan(compiled[x]).any()),
+                )
+                worst[x] = max(worst.get(x, drift), drift, key=lambda each: (each.nan, each.error))
         return worst
 
     def _run(self, nodes: list[Tensor]) -> Iterator[tuple[Mapping[str, Any], dict[Tensor, Array]]]:

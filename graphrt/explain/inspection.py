@@ -14,7 +14,7 @@ from graphrt.codegen.kernels import define_kernel
 from graphrt.drawing.graphviz import dot
 from graphrt.drawing.page import embedded, page
 from graphrt.errors import InputError
-from graphrt.explain import pictures
+from graphrt.explain import FORMATS, pictures
 from graphrt.explain.check import Check, check
 from graphrt.explain.profile import Profile, Traced, profile
 from graphrt.explain.steps import Schedule
@@ -31,8 +31,6 @@ from graphrt.runtime.loader import LOADING, Loader
 from graphrt.simd.module import Module
 from graphrt.tasks.model import Model
 
-FORMATS = {".txt": "text", ".dot": "dot", ".json": "json", ".msgpack": "msgpack", ".html": "html"}
-
 
 class Inspection:
     """For a model, `inputs` are texts; for a graph, a dict of inputs or a list of them."""
@@ -45,9 +43,13 @@ class Inspection:
         self.loader = self.model.loader if self.model else Loader.of(**options)
         self._asked = whole.select(entry) if entry else whole
         if self.model:
-            entry = entry or list(whole.entries)[-1]  # Its head's, if it has one.
+            entry = entry or self.model.task
         self.graph = whole.select(entry)
-        name = f"{self.model.checkpoint.name}: {entry}" if self.model else entry or "graph"
+        self._entry = entry
+        # Without its folders, as pages get passed round.
+        name = (
+            f"{Path(self.model.checkpoint.name).name}: {entry}" if self.model else entry or "graph"
+        )
         self.title = f"{name}, {self.loader.precision} on {self.loader.target.name}"
         self.stages = ["built", *all_passes(self.loader.precision, self.loader.target), "scheduled"]
         self._graphs = [self.graph]
@@ -67,6 +69,8 @@ class Inspection:
         wanted = self.stages[1 : min(self.stages.index(name) + 1, len(self.stages) - 1)]
         for each in wanted[len(self._graphs) - 1 :]:
             self._graphs.append((GENERAL.get(each) or self._passes[each])(self._graphs[-1]))
+        if self._entry:
+            self._graphs[len(wanted)].entries = {self._entry: tuple(self.graph.outputs)}
         return self._graphs[len(wanted)]
 
     @cached_property

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrt.codegen import abi
-from graphrt.explain.steps import Schedule, gist, operations, traffic
+from graphrt.explain.costs import operations, traffic
+from graphrt.explain.steps import Schedule, gist
 from graphrt.graph.op import Array
 from graphrt.graph.signature import Signature
 from graphrt.graph.sizes import evaluate

@@ -1,4 +1,4 @@
-"""A plan for people to read: its steps, the work in each, and its arena."""
+"""A plan for people to read: its steps and its arena."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ from typing import Any
 from graphrt.codegen.driver import kernel_names
 from graphrt.drawing.boxes import printable
 from graphrt.graph.graph import Graph
-from graphrt.graph.op import DTYPES
 from graphrt.graph.origin import brief
 from graphrt.graph.picture import summary
-from graphrt.graph.sizes import Dim, Size, product
+from graphrt.graph.sizes import Size
 from graphrt.graph.tensor import Tensor
 from graphrt.graph.text import line
-from graphrt.ops.lookups import Gather, GetRows
 from graphrt.ops.products import Product
 from graphrt.ops.rows import SoftMax
 from graphrt.passes.groups import (
@@ -117,44 +115,3 @@ def gist(group: Group) -> str:
         x = group.product.inputs[1]
         telling.insert(0, f"{x.dtype} {x.shape[-1]} to {group.product.shape[-1]}")
     return ", ".join(dict.fromkeys(telling or [node.op.name for node in group.nodes]))
-
-
-def operations(group: Group) -> Dim:
-    """Per sequence: two for each multiply-add of a product, and one for any other op's element."""
-    total: Dim = 0
-    for node in group.nodes:
-        if isinstance(node.op, Product):
-            total += product((2, *node.shape, node.inputs[1].shape[-1]))
-        elif not is_free(node):
-            total += product(node.inputs[0].shape if node.op.family == "row" else node.shape)
-    return total
-
-
-def traffic(group: Group) -> tuple[Dim, Dim]:
-    """The bytes that a step reads and writes: for each sequence, and once for them all."""
-    each: Dim = sum(map(_bytes, group.outputs))
-    once: Dim = 0
-    for x in group.operands:
-        if lookups := _lookups_in(x, group):
-            each += sum(product(node.shape) for node in lookups) * DTYPES[x.dtype].itemsize
-        elif is_shared(x):
-            once += _bytes(x)
-        else:
-            each += _bytes(x)
-    return each, once
-
-
-def _lookups_in(table: Tensor, group: Group) -> list[Tensor]:
-    """Only the rows that these choose are read."""
-    views, found = {table}, []
-    for node in group.nodes:
-        if node.inputs and node.inputs[0] in views:
-            if is_free(node):
-                views.add(node)
-            elif isinstance(node.op, GetRows | Gather):
-                found.append(node)
-    return found
-
-
-def _bytes(x: Tensor) -> Dim:
-    return product(x.shape) * DTYPES[x.dtype].itemsize

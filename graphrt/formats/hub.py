@@ -60,6 +60,7 @@ def _needed(listing: Collection[str]) -> list[str]:
             for kind, betters in _SUPERSEDED_BY.items()
             for better in betters
         )
+        and (match["folder"] + "config.json" in listing or not match["pickle"])  # A stray.
     ]
 
 

@@ -47,6 +47,12 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
+def _view(*arguments: Any) -> _View:
+    if any(arguments[6:]):
+        raise ValueError("a tensor is marked as negated or conjugated")
+    return _View(*arguments[:4])
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: BinaryIO, name: str) -> None:
         import pickletools  # Here and below: a start from safetensors should not pay for these.
@@ -66,7 +72,7 @@ class _Unpickler(pickle.Unpickler):
             case "collections", "OrderedDict":
                 return lambda *items: OrderedDict(*items)
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda *arguments: _View(*arguments[:4])
+                return lambda *arguments: _view(*arguments)
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *_: tensor
             case "torch", _ if name.endswith("Storage") and name[:-7] in _STORAGES:

@@ -63,6 +63,7 @@ class SentenceSettings:
     truncate_dim: int | None = None
     max_length: int | None = None
     lower_case: bool = False
+    activation: str | None = None  # A cross-encoder's, as the name of a class in PyTorch.
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -96,6 +97,7 @@ class SentenceSettings:
             truncate_dim=model.count("truncate_dim"),
             max_length=options.count("max_seq_length"),
             lower_case=options.get("do_lower_case", bool, False),
+            activation=model.get("activation_fn", str, None),
         )
 
 
@@ -165,12 +167,19 @@ def _after_pooling(module: _Declared, listing: Path) -> Dense | Normalize:
     if module.kind == "Normalize":
         return Normalize()
     torch_class = settings.get("activation_function", str, "torch.nn.Tanh")
-    activation = torch_class.rpartition(".")[2]
-    if not torch_class.startswith("torch.") or activation not in _ACTIVATIONS:
-        raise settings.refusal("activation_function", "torch's " + " or ".join(_ACTIVATIONS))
     return Dense(
         tensors=Tensors(module.folder),
         bias=settings.get("bias", bool, True),
-        activation=activation.lower(),
+        activation=activation_of(torch_class, settings.path),
         residual=settings.get("use_residual", bool, False),
     )
+
+
+def activation_of(torch_class: str, source: object) -> str:
+    name = torch_class.rpartition(".")[2]
+    if not torch_class.startswith("torch.") or name not in _ACTIVATIONS:
+        raise ModelError(
+            f"{source} has the activation_function {torch_class!r:.200}, "
+            f"but graphrt needs torch's {' or '.join(_ACTIVATIONS)}"
+        )
+    return name.lower()

@@ -8,6 +8,7 @@ from tokenizers import Encoding
 from graphrt.errors import InputError
 from graphrt.formats.excerpts import MARGIN, READ_LIMIT, Excerpts
 from graphrt.formats.plain_words import PlainWords
+from graphrt.formats.spans import SpanFinder
 from graphrt.formats.tokenizer_files import declared_length, read_pipeline
 
 __all__ = ["Encoded", "Tokenizer", "declared_length"]
@@ -32,7 +33,8 @@ class Tokenizer:
         self._excerpts = Excerpts(self._pipeline)
         self._plain = PlainWords.of(self._pipeline)
         self._first_size = min(_CHARACTERS_PER_TOKEN * (max_length + MARGIN), READ_LIMIT)
-        self.max_length = max_length
+        self.max_length, self.roles = max_length, self._pipeline.roles
+        self.spans = SpanFinder(self._pipeline)
         self.vocabulary_size: int = self._backend.get_vocab_size()
         self._room(texts=1)
         self._run("")  # Sets up the library's globals now, before a fork can interrupt that.
@@ -57,6 +59,13 @@ class Tokenizer:
         """The leading tokens that sentence-transformers' include_prompt=false does not pool."""
         ids = self.encode(prompt).ids if prompt else []
         return len(ids) - (ids[-1] in self._pipeline.special_ids) if ids else 0
+
+    def spell(self, token: int) -> str:
+        """A token as the vocabulary has it."""
+        return str(self._backend.id_to_token(token))
+
+    def decode(self, token: int) -> str:
+        return str(self._backend.decode([token], skip_special_tokens=False))
 
     def _run(self, item: str | tuple[str, ...]) -> Encoding:
         # Unlike encode(), this releases the GIL. A batch of one stays on the calling thread.

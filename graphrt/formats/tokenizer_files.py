@@ -5,12 +5,21 @@ follows the class and tokenizer_config.json, even where tokenizer.json says othe
 """
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from graphrt.errors import ModelError
 from graphrt.formats.settings import Settings, reading
@@ -32,6 +41,7 @@ class Pipeline:
     has_segments: bool
     cuts_left: bool
     special_ids: frozenset[int]
+    roles: dict[str, int]  # The ids of the tokens named "mask", "cls", "unk" and so on.
 
 
 def declared_length(folder: Path) -> int | None:
@@ -69,6 +79,7 @@ def read_pipeline(folder: Path, model_type: str, lower_case: bool) -> Pipeline:
             has_segments=family.has_segments if inputs is None else "token_type_ids" in inputs,
             cuts_left=side == "left",
             special_ids=frozenset(_id(backend, token) for token in specials),
+            roles={role: _id(backend, token) for role, token in named.items()},
         )
 
 
@@ -84,7 +95,7 @@ class _Files:
         if self._listed is None:
             self._specials = self._specials | self._legacy("special_tokens_map.json")
 
-    def named_tokens(self, defaults: dict[str, str]) -> dict[str, AddedToken]:
+    def named_tokens(self, defaults: Mapping[str, str | dict[str, Any]]) -> dict[str, AddedToken]:
         tokens = {role: self._specials.get(f"{role}_token", defaults.get(role)) for role in _ROLES}
         return {role: _token(token, special=True) for role, token in tokens.items() if token}
 
@@ -145,7 +156,9 @@ def _post_processor(
 ) -> processors.PostProcessor:
     single, pair = templates
     ids = [(role, _id(backend, token)) for role, token in named.items()]
-    return processors.TemplateProcessing(single=single, pair=pair, special_tokens=ids)
+    template = processors.TemplateProcessing(single=single, pair=pair, special_tokens=ids)
+    first = [backend.post_processor] if backend.post_processor else []
+    return processors.Sequence([*first, template])
 
 
 def _word_piece(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
@@ -162,6 +175,7 @@ def _word_piece(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
         lowercase=files.settings.get("do_lower_case", bool, True),
     )
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
     return backend
 
 
@@ -177,21 +191,60 @@ def _byte_pairs(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
     backend = Tokenizer(models.BPE(vocabulary, merges))
     add_prefix_space = files.settings.get("add_prefix_space", bool, False)
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+    trims = files.settings.get("trim_offsets", bool, True)
+    backend.post_processor = processors.ByteLevel(add_prefix_space, trim_offsets=trims)
+    backend.decoder = decoders.ByteLevel()
     return backend
 
 
-def _unigram(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
+def _unigram(
+    files: _Files, named: dict[str, AddedToken], before: Sequence[normalizers.Normalizer] = ()
+) -> Tokenizer:
+    """SentencePiece's model. `before` come before its own table of characters."""
     files.required("tokenizer.json")
     pieces = [tuple(piece) for piece in files.stored.values["model"]["vocab"]]
-    backend = Tokenizer(models.Unigram(pieces, unk_id=3))
-    normalizer = files.stored.get("normalizer", dict, {})
-    for step in normalizer.get("normalizers", [normalizer]):
-        if table := step.get("precompiled_charsmap"):
-            backend.normalizer = normalizers.Precompiled(base64.b64decode(table))
+    unknown = next(n for n, (text, _) in enumerate(pieces) if text == named["unk"].content)
+    backend = Tokenizer(models.Unigram(pieces, unk_id=unknown))
+    backend.normalizer = normalizers.Sequence([*before, *_character_table(files)])
     scheme = "always" if files.settings.get("add_prefix_space", bool, True) else "never"
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
     )
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    return backend
+
+
+def _character_table(files: _Files) -> list[normalizers.Normalizer]:
+    normalizer = files.stored.get("normalizer", dict, {})
+    tables = (
+        step.get("precompiled_charsmap") for step in normalizer.get("normalizers", [normalizer])
+    )
+    return [normalizers.Precompiled(base64.b64decode(table)) for table in tables if table]
+
+
+def _albert(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
+    steps: list[normalizers.Normalizer] = [normalizers.Replace(x, '"') for x in ("``", "''")]
+    if not files.settings.get("keep_accents", bool, False):
+        steps += [normalizers.NFKD(), normalizers.StripAccents()]
+    if files.settings.get("do_lower_case", bool, True):
+        steps.append(normalizers.Lowercase())
+    return _unigram(files, named, steps)
+
+
+def _deberta(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
+    backend, strip = _unigram(files, named), normalizers.Strip(left=False, right=True)
+    if steps := _character_table(files):
+        steps += [strip, normalizers.Replace(Regex(" {2,}"), " ")]
+    else:
+        steps = [normalizers.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), normalizers.NFC(), strip]
+    lowers = files.settings.get("do_lower_case", bool, False)
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase()] * lowers + steps)
+    splits = files.settings.get("split_by_punct", bool, False)
+    scheme = "always" if files.settings.get("add_prefix_space", bool, True) else "first"
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [*[pre_tokenizers.Punctuation()] * splits, pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    )
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
     return backend
 
 
@@ -201,30 +254,44 @@ def _as_stored(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
 
 class _Family(NamedTuple):
     build: Callable[[_Files, dict[str, AddedToken]], Tokenizer]
-    tokens: dict[str, str]
+    tokens: Mapping[str, str | dict[str, Any]]
     templates: tuple[str, str] | None = None  # For one text and for a pair.
     kind: str = "other"
     has_segments: bool = False
 
 
-_BERT = _Family(_word_piece, _BERT_TOKENS, ("cls $A sep", "cls $A sep $B:1 sep:1"), "bert", True)
+_SEGMENTED = ("cls $A sep", "cls $A sep $B:1 sep:1")
+_DOUBLED = ("cls $A sep", "cls $A sep sep $B sep")
+_GREEDY_MASK = {"mask": {"content": "<mask>", "lstrip": True}}
+_BERT = _Family(_word_piece, _BERT_TOKENS, _SEGMENTED, "bert", has_segments=True)
+_XLM = _Family(_unigram, _ROBERTA_TOKENS, ("bos $A eos", "bos $A eos eos $B eos"))
 _CLASSES = {
+    "AlbertTokenizer": _Family(
+        _albert, _BERT_TOKENS | {"unk": "<unk>", "pad": "<pad>"}, _SEGMENTED
+    ),
     "BertTokenizer": _BERT,
+    "CamembertTokenizer": _XLM._replace(tokens=_ROBERTA_TOKENS | _GREEDY_MASK),
+    "DebertaV2Tokenizer": _Family(_deberta, _BERT_TOKENS, _SEGMENTED, has_segments=True),
     "DistilBertTokenizer": _BERT._replace(has_segments=False),
     "ElectraTokenizer": _BERT,
-    "RobertaTokenizer": _Family(
-        _byte_pairs, _ROBERTA_TOKENS, ("cls $A sep", "cls $A sep sep $B sep"), "roberta"
+    "MPNetTokenizer": _Family(
+        _word_piece, _ROBERTA_TOKENS | {"unk": "[UNK]"} | _GREEDY_MASK, _DOUBLED, "bert"
     ),
-    "XLMRobertaTokenizer": _Family(
-        _unigram, _ROBERTA_TOKENS, ("bos $A eos", "bos $A eos eos $B eos")
-    ),
+    "RobertaTokenizer": _Family(_byte_pairs, _ROBERTA_TOKENS, _DOUBLED, "roberta"),
+    "XLMRobertaTokenizer": _XLM,
     "PreTrainedTokenizer": _Family(_as_stored, {}),
     "TokenizersBackend": _Family(_as_stored, {}),
 }
 _CLASS_OF_MODEL = {
+    "albert": "AlbertTokenizer",
     "bert": "BertTokenizer",
+    "camembert": "CamembertTokenizer",
+    "deberta-v2": "DebertaV2Tokenizer",
     "distilbert": "DistilBertTokenizer",
     "electra": "ElectraTokenizer",
+    "modernbert": "TokenizersBackend",
+    "mpnet": "MPNetTokenizer",
+    "nomic_bert": "BertTokenizer",
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }

@@ -70,8 +70,10 @@ class Graph:
                 raise GraphError(f"no input has the length {min(unknown)!r} used at {node.origin}")
         if name in self.states and not _can_become(self.inputs[name], tensor):
             raise GraphError(f"state {name!r} is {self.inputs[name].type}, not {tensor.type}")
+        nodes = ancestry([*self.outputs.values(), tensor])
+        _check_ops(nodes)
+        _number_names(nodes)
         self.outputs[name] = tensor
-        _number_names(self.nodes())
 
     @located
     def update(self, state: Tensor, value: Tensor) -> None:
@@ -198,6 +200,17 @@ def _check_new(name: str, taken: Mapping[str, object]) -> None:
         raise GraphError(f"a name must be a string, not {name!r}")
     if name in taken:
         raise GraphError(f"the name {name!r} is already taken in this graph")
+
+
+def _check_ops(nodes: Iterable[Tensor]) -> None:
+    """Passes, the cache and saved graphs all know an op by its name."""
+    first_uses: dict[str, Tensor] = {}
+    for node in nodes:
+        if type((other := first_uses.setdefault(node.op.name, node)).op) is not type(node.op):
+            raise GraphError(
+                f"two op classes are called {node.op.name!r}, at {other.origin} and {node.origin}; "
+                "rename one, or make what differs an attribute"
+            )
 
 
 def _number_names(nodes: Iterable[Tensor]) -> None:

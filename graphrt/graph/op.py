@@ -90,6 +90,13 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    @property
+    def recipe(self) -> str:
+        """Equal for ops that do the same. A stored array is known by its `identity` instead."""
+        return repr(
+            (self.name, [x for x in self.attributes.values() if not isinstance(x, np.ndarray)])
+        )
+
     def bound(self, lengths: Mapping[str, int]) -> Self:
         """This op with numbers in place of named lengths."""
 
@@ -101,7 +108,6 @@ class Op:
         return dataclasses.replace(self, **{k: bind(v) for k, v in self.attributes.items()})
 
     def __post_init__(self) -> None:
-        # Nodes are told apart by their attributes' text, which for an array is abridged.
         if is_foreign(type(self)):
             if "name" not in vars(type(self)):
                 problem = 'an op needs @rt.op("name") above its class'

@@ -30,6 +30,12 @@ def caller() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
+def frames_inside() -> int:
+    """How many of graphrt's own calls lead to this one: the `stacklevel` for a warning, less 1."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(n for n, f in enumerate(frames) if not f.f_code.co_filename.startswith(_PACKAGE))
+
+
 def brief(origin: str) -> str:
     """Without its folders, which are nobody's business once a graph is shared."""
     return Path(origin).name
@@ -90,5 +96,8 @@ def blaming(who: str) -> Iterator[None]:
 
 
 def _is_users(file: str) -> bool:
-    libraries = (_PACKAGE, str(Path(os.__file__).parent), "<frozen", "<string>")
-    return not file.startswith(libraries) and "site-packages" not in file
+    """Not graphrt's, Python's own, or that of a library that it calls on a user's behalf."""
+    folders = set(Path(file).parts)
+    standard = file.startswith(str(Path(os.__file__).parent)) and "site-packages" not in folders
+    ours = file.startswith((_PACKAGE, "<frozen", "<string>"))
+    return not (ours or standard or folders & {"numpy", "llvmlite"})

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 from graphrt.errors import GraphError, sketch
 from graphrt.graph.op import COMPUTED, REGISTRY, Op, Type, Varies, is_foreign
 from graphrt.graph.origin import caller, locate
@@ -45,7 +47,7 @@ class Tensor:
         own = Varies.BY_SEQUENCE if self.lengths else op.varies
         self.varies: Varies = max([own, *(operand.varies for operand in self.inputs)])
         # Equal keys mean equal values, whichever graph or pass made the two tensors.
-        recipe = repr((op.name, op, [operand.key for operand in self.inputs]))
+        recipe = repr((op.recipe, [operand.key for operand in self.inputs]))
         self.key: str = hashlib.blake2b(recipe.encode(), digest_size=16).hexdigest()
 
     @property
@@ -128,7 +130,8 @@ def _checked_type(op: Op, inputs: Sequence[Tensor]) -> Type:
 
 def check_tensor(x: Any) -> Tensor:
     if not isinstance(x, Tensor):
-        raise GraphError(f"it takes a graph's tensors, not {sketch(x)}")
+        hint = "; ops.cont makes one of an array" if isinstance(x, np.ndarray) else ""
+        raise GraphError(f"it takes a graph's tensors, not {sketch(x)}{hint}")
     return x
 
 

@@ -1,5 +1,17 @@
 """One short builder per architecture. Importing a builder registers it."""
 
-from graphrt.models import bert, distilbert, roberta
+from graphrt.models import (
+    albert,
+    bert,
+    deberta,
+    distilbert,
+    electra,
+    modernbert,
+    mpnet,
+    nomic,
+    roberta,
+)  # fmt: skip
 
-__all__ = ["bert", "distilbert", "roberta"]
+__all__ = [
+    "albert", "bert", "deberta", "distilbert", "electra", "modernbert", "mpnet", "nomic", "roberta",
+]  # fmt: skip

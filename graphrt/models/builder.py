@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import runpy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from graphrt.graph.tensor import Tensor
 from graphrt.models.heads import STANDARD_HEADS, Head
 
 
-@dataclass
+@dataclass(slots=True)
 class Tokens:
     """One text, as i32 tensors of length n."""
 
@@ -37,6 +38,7 @@ class Architecture:
     """A builder from tokens to hidden states [n, width], and the heads that can follow it."""
 
     encode: Encoder
+    registrar: str  # The module that registered it.
     heads: dict[str, Head] = field(default_factory=STANDARD_HEADS.copy)
 
     def __call__(self, cfg: Config, w: Weights, text: Tokens) -> Tensor:
@@ -54,48 +56,54 @@ class Architecture:
         return register
 
 
+_BUILDER_MODULE = "graphrt_builder"
 _ARCHITECTURES: dict[str, Architecture] = {}
 
 
-def architecture(model_type: str) -> Callable[[Encoder], Architecture]:
-    """Register a builder for the checkpoints whose config.json has this `model_type`."""
-    if not isinstance(model_type, str):
-        raise GraphError(f'write @architecture("model_type"), not {sketch(model_type)}')
+def architecture(*model_types: str) -> Callable[[Encoder], Architecture]:
+    """Register a builder for the checkpoints whose config.json has one of these `model_type`s."""
+    if not model_types or not all(isinstance(name, str) for name in model_types):
+        raise GraphError(f'write @architecture("model_type"), not {sketch(model_types)}')
+    registrar = sys._getframe(1).f_globals.get("__name__", "")
 
     def register(encode: Encoder) -> Architecture:
-        _ARCHITECTURES[model_type] = Architecture(encode)
-        return _ARCHITECTURES[model_type]
+        _ARCHITECTURES.update(dict.fromkeys(model_types, Architecture(encode, registrar)))
+        return _ARCHITECTURES[model_types[0]]
 
     return register
 
 
 def run_builder_file(path: str | os.PathLike[str]) -> dict[str, Architecture]:
-    """Run a user's file, and give the architectures that it registers.
+    """Run a user's file, and give the users' architectures that are then known.
 
-    They are for one load alone, so a file that redefines "bert" changes no other model.
+    The file's own are for one load alone, so one that redefines "bert" changes no other model.
     """
     if not isinstance(path, str | os.PathLike) or not Path(path).is_file():
         raise InputError(f"the builder must be a Python file, and there is no file {path!s}")
     before = dict(_ARCHITECTURES)
     try:
         with blaming("the builder"):
-            runpy.run_path(str(Path(path).absolute()), run_name="graphrt_builder")
-        return {name: new for name, new in _ARCHITECTURES.items() if new is not before.get(name)}
+            runpy.run_path(str(Path(path).absolute()), run_name=_BUILDER_MODULE)
+        users = {n: x for n, x in _ARCHITECTURES.items() if not x.registrar.startswith("graphrt.")}
+        # If none is new, the file may only import a module that has been run before.
+        return {name: each for name, each in users.items() if each is not before.get(name)} or users
     finally:
-        _ARCHITECTURES.update(before)
-        for name in set(_ARCHITECTURES) - set(before):
-            del _ARCHITECTURES[name]
+        for name, each in list(_ARCHITECTURES.items()):
+            # What it imported stays registered, as a module is run only once.
+            if each.registrar == _BUILDER_MODULE:
+                del _ARCHITECTURES[name]
+                _ARCHITECTURES.update({name: before[name]} if name in before else {})
 
 
-def find_architecture(cfg: Config, own: dict[str, Architecture]) -> Architecture:
+def find_architecture(cfg: Config, own: dict[str, Architecture] | None) -> Architecture:
     """`own` are from a builder file. It was given to be used, so no other will stand in."""
-    model_type, known = cfg.get("model_type", ""), own or _ARCHITECTURES
+    model_type, known = cfg.get("model_type", ""), _ARCHITECTURES if own is None else own
     if model_type not in known:
         names = ", ".join(sorted(known))
         advice = (
-            f"the builder file defines {names}"
-            if own
-            else f"graphrt runs {names}, and others from a builder file (--builder)"
+            f"graphrt runs {names}, and others from a builder file (--builder)"
+            if own is None
+            else f"the builder file defines {names or 'none with @rt.architecture'}"
         )
         raise ModelError(
             f"{cfg.settings.path} has model_type {model_type!r}, for which there is no builder; "

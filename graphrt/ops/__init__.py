@@ -10,7 +10,7 @@ from graphrt.ops.numbers import arange, cast
 from graphrt.ops.products import mul_mat
 from graphrt.ops.reductions import max, mean, min, sum
 from graphrt.ops.rows import cumsum, norm, rms_norm, soft_max
-from graphrt.ops.views import broadcast_to, permute, reshape, view
+from graphrt.ops.views import broadcast_to, permute, reshape, split, view
 
 add, sub, mul, div = arithmetic.Add(), arithmetic.Sub(), arithmetic.Mul(), arithmetic.Div()
 abs, cont, where = arithmetic.Abs(), arithmetic.Cont(), arithmetic.Where()
@@ -24,5 +24,5 @@ __all__ = [
     "abs", "add", "arange", "broadcast_to", "cast", "concat", "cont", "cos", "cumsum", "div", "exp",
     "floor", "gather", "gelu", "get_rows", "log", "max", "maximum", "mean", "min", "minimum", "mul",
     "mul_mat", "norm", "permute", "relu", "reshape", "rms_norm", "scale", "sigmoid", "silu", "sin",
-    "soft_max", "sqrt", "sub", "sum", "tanh", "view", "where",
+    "soft_max", "split", "sqrt", "sub", "sum", "tanh", "view", "where",
 ]  # fmt: skip

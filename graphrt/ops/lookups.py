@@ -11,7 +11,7 @@ from graphrt.errors import GraphError, InputError
 from graphrt.graph.op import Array, Type, op
 from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim
-from graphrt.graph.tensor import Tensor
+from graphrt.graph.tensor import Tensor, check_tensor
 from graphrt.ops.kinds import (
     Indexed,
     Position,
@@ -129,7 +129,7 @@ class Concat(Indexed):
 
 
 @located
-def get_rows(table: Tensor, ids: Tensor) -> Tensor:
+def get_rows(table: Tensor | Array, ids: Tensor) -> Tensor:
     """`table[ids]`. An id outside the table, or below zero, is an error when the graph runs."""
     return GetRows()(tensor_or_number(table), tensor_or_number(ids))
 
@@ -141,9 +141,9 @@ def gather(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
 
 
 @located
-def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+def concat(parts: Sequence[Tensor | Array], axis: int = 0) -> Tensor:
     """NumPy's `concatenate`. Joining along named lengths adds them."""
     if not isinstance(parts, list | tuple) or not parts:
         raise GraphError("it takes a list of one or more tensors")
-    parts = promote(parts, ("bool", "i32", "f32"))
-    return parts[0] if len(parts) == 1 else Concat(check_axis(parts[0], axis))(*parts)
+    first, *rest = promote(parts, ("bool", "i32", "f32"))
+    return Concat(check_axis(first, axis))(first, *rest) if rest else check_tensor(first)

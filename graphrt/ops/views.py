@@ -184,7 +184,10 @@ class View(Shaped):
 
 @op("diagonals", version=None)
 class Diagonals(Indexed):
-    """Row i, column j is entry `j - i + rows - 1` of a table's one row: a Toeplitz matrix."""
+    """Row i, column j is entry `j - i + rows - 1` of a table's one row: a Toeplitz matrix.
+
+    So row i may be read for i columns past its end, as attention does to see a block's mask.
+    """
 
     shape: Shape
     axes: tuple[int, ...]  # Of the rows and of the columns.
@@ -259,6 +262,16 @@ def view(x: Tensor, index: Any) -> Tensor:
     sizes = iter(x.shape)
     sized = [(item, 1 if item is None else next(sizes)) for item in items]
     return reshape(x, [size for item, size in sized if item is None or isinstance(item, slice)])
+
+
+@located
+def split(x: Tensor, parts: int, axis: int = -1) -> list[Tensor]:
+    """Equal parts along an axis of fixed size; by default, the last."""
+    axis = check_axis(x, axis)
+    if not isinstance(parts, int) or parts < 1 or fixed(x.shape[axis]) % parts:
+        raise GraphError(f"{x.shape[axis]} cannot be split into {parts!r} equal parts")
+    size, before = fixed(x.shape[axis]) // parts, (slice(None),) * axis
+    return [x[(*before, slice(part * size, (part + 1) * size))] for part in range(parts)]
 
 
 @located

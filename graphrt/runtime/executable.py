@@ -72,13 +72,17 @@ class Executable:
         return job
 
     def run(
-        self, lengths: Sequence[Lengths], inputs: Mapping[str, Array], crew: Crew, first: int = 0
+        self,
+        lengths: Sequence[Lengths],
+        inputs: Mapping[str, Array],
+        crew: Crew,
+        items: Sequence[int],
     ) -> dict[str, Array]:
         """Run a batch. Each input and output is a flat array of the sequences' parts, end to end.
 
-        Errors count the sequences from `first`.
+        Errors call the sequences by their numbers in `items`.
         """
-        for sequence, each in enumerate(lengths, first):
+        for sequence, each in zip(items, lengths, strict=True):
             if problem := self.signature.unmet(each):
                 raise InputError(f"item {sequence}: {problem}")
         counts = {size: sum([evaluate(size, each) for each in lengths]) for size in self._sizes}
@@ -104,7 +108,7 @@ class Executable:
 
         if job[abi.FAULTS]:
             site, sequence, index, limit = job[abi.FAULTS + 1 : abi.FAULTS + 5]
-            raise out_of_range(f"item {first + sequence}, {self.image.sites[site]}", index, limit)
+            raise out_of_range(f"item {items[sequence]}, {self.image.sites[site]}", index, limit)
         return outputs
 
     def launch(self, job: Job, crew: Crew, memory: object) -> None:

@@ -92,7 +92,7 @@ class Loader:
     def foreign_code(self, graph: Graph) -> list[str]:
         """The lowering of each op that a user defined. A faulty one is reported from here."""
         nodes = (node for node in graph.nodes() if is_foreign(type(node.op)))
-        uses = {repr((x.op, [operand.type for operand in x.inputs])): x for x in nodes}
+        uses = {repr((x.op.recipe, [operand.type for operand in x.inputs])): x for x in nodes}
         if not uses:
             return []
         from graphrt.codegen.kernels import lowering

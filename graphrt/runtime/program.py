@@ -66,7 +66,7 @@ class Program:
             arrays, lengths = zip(*(bound[index] for index in chunk), strict=True)
             inputs = {n: np.concatenate([a[n].ravel() for a in arrays]) for n in signature.inputs}
             results: list[dict[str, Array]] = [{} for _ in chunk]
-            for name, flat in self.executable.run(lengths, inputs, crew, chunk.start).items():
+            for name, flat in self.executable.run(lengths, inputs, crew, chunk).items():
                 for result, each in zip(results, lengths, strict=True):
                     shape = [evaluate(dim, each) for dim in signature.outputs[name].shape]
                     result[name], flat = (

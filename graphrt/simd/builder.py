@@ -32,6 +32,7 @@ class Builder:
     def __init__(self, module: Module, function: Any) -> None:
         self.module, self.target = module, module.target
         self.mask: Value | None = None  # The lanes in use, when not all are. Never none of them.
+        self.mapping = False  # Whether this is inside a function that `Row.map` was given.
         entry, body = function.append_basic_block("entry"), function.append_basic_block("body")
         ir.IRBuilder(entry).branch(body)
         self.ir = ir.IRBuilder(body)
@@ -41,7 +42,7 @@ class Builder:
     def typed(self, number: Number, dtype: str) -> Value:
         value = number if isinstance(number, Value) else constant(self, number, dtype)
         if value.dtype != dtype:
-            raise TypeError(f"expected {dtype} but got {value.dtype}; convert with .to()")
+            raise TypeError(f"expected {dtype} but got {value.dtype}; use .to(), or 1.0 for 1")
         return value
 
     def index(self, index: Index, dtype: str = "i64") -> Value:
@@ -80,6 +81,8 @@ class Builder:
         return Pointer(self, self.ir.inttoptr(address.ir, POINTER), dtype)
 
     def select(self, condition: Value, yes: Number, no: Number) -> Value:
+        if not isinstance(condition, Value):
+            raise TypeError("a condition is a kernel's value; write a == b as a.equals(b)")
         a, b = self.alike(yes, no)
         a, b = (value.splat(max(value.lanes, condition.lanes)) for value in (a, b))
         return a.like(self.ir.select(condition.ir, a.ir, b.ir))

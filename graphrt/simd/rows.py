@@ -23,11 +23,26 @@ class Row:
     reserve: Callable[[], Pointer]  # Gives private memory for one row of this size.
     stored: bool = False  # Whether reading it is only a load.
 
+    __iter__ = None  # Or Python's `sum` would index it for ever.
+
     def __getitem__(self, index: Index) -> Value:
+        if isinstance(index, int) and index not in range(
+            self.size if isinstance(self.size, int) else 1
+        ):
+            raise IndexError(f"a row may not have an element {index}; index the tensor instead")
         return self.at(index)
 
     def map(self, function: Callable[[Value], Value]) -> Row:
-        return replace(self, at=lambda index: function(self.at(index)), stored=False)
+        def at(index: Index) -> Value:
+            value, self.k.mapping = self.at(index), True
+            result, self.k.mapping = function(value), False
+            return result
+
+        return replace(self, at=at, stored=False)
+
+    def _begin_pass(self) -> None:
+        if self.k.mapping:  # The lanes of the two passes would be paired with each other.
+            raise TypeError("a row cannot be reduced or kept inside `map`; do that before it")
 
     def held_in(self, memory: Pointer) -> Row:
         """A row of this size that reads from `memory`."""
@@ -37,6 +52,7 @@ class Row:
         """Compute the row now, so that reading it again costs a load."""
         if self.stored and memory is None:
             return self
+        self._begin_pass()
         k, memory = self.k, memory or self.reserve()
         whole = isinstance(self.size, int) and self.size % (_CHAINS * k.target.lanes) == 0
         with k.widened(_CHAINS if whole and k.target.tile_vectors >= _CHAINS else 1):
@@ -46,6 +62,7 @@ class Row:
 
     def fold(self, combine: Combine, identity: Value) -> Value:
         """Combine all elements, in an order that depends on the size alone."""
+        self._begin_pass()
         k, lanes = self.k, self.k.target.lanes
 
         def add(total: Variable, index: Ramp) -> None:
@@ -65,7 +82,7 @@ class Row:
         return first.value.across(combine)
 
     def sum(self) -> Value:
-        return self.fold(operator.add, self.k.typed(0, "f32"))
+        return self.fold(operator.add, self.k.typed(0, self.dtype))
 
     def max(self) -> Value:
         return self.fold(self.k.maximum, self.k.typed(-math.inf, "f32"))

@@ -37,8 +37,9 @@ def _binary(integer: str, real: str = "", *, swap: bool = False) -> Callable[[Va
         if isinstance(other, Ramp):
             return NotImplemented
         a, b = self.k.alike(other, self) if swap else self.k.alike(self, other)
-        instruction = getattr(self.k.ir, real if a.dtype in FLOATS else integer)
-        return a.like(instruction(a.ir, b.ir))
+        if not (instruction := real if a.dtype in FLOATS else integer):
+            raise TypeError(f"this operator is not for {a.dtype}; convert with .to()")
+        return a.like(getattr(self.k.ir, instruction)(a.ir, b.ir))
 
     return emit
 
@@ -162,6 +163,8 @@ class Value:
 def constant(k: Builder, number: float, dtype: str) -> Value:
     if not isinstance(number, int | float | np.number):
         raise TypeError(f"expected a number or a kernel's value, not {type(number).__name__}")
+    if dtype not in FLOATS and number % 1:
+        raise TypeError(f'{number} is not an {dtype}; convert the value with .to("f32") first')
     with np.errstate(over="ignore"):
         held = float(np.float32(number)) if dtype == "f32" else number
     return Value(k, llvm_type(dtype)(float(held) if dtype in FLOATS else int(held)), dtype)

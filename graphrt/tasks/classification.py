@@ -22,12 +22,6 @@ class Classification:
         return Classification(labels[best], scores[best], dict(zip(labels, scores, strict=True)))
 
 
-def may_classify(cfg: Config) -> bool:
-    """Taggers have a `classifier` tensor too, so a class that names its task decides."""
-    named = [name for name in map(str, cfg.get("architectures", list[str]())) if "For" in name]
-    return not named or any(name.endswith("ForSequenceClassification") for name in named)
-
-
 def read_labels(cfg: Config, count: int) -> list[str]:
     names = cfg.get("id2label", {str(n): f"LABEL_{n}" for n in range(count)})
     if set(names) != {str(n) for n in range(count)} or len(set(map(str, names.values()))) < count:

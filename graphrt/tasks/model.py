@@ -4,35 +4,48 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
 
 from graphrt.blocks.checkpoint import Config, Weights
-from graphrt.errors import InputError, ModelError, sketch
+from graphrt.errors import InputError, ModelError
 from graphrt.formats.checkpoint import Checkpoint
-from graphrt.formats.tensors import MissingTensorError
 from graphrt.formats.tokenizer import Encoded, Tokenizer, declared_length
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
 from graphrt.graph.origin import blaming
-from graphrt.graph.sizes import Dim, fixed, names_in
-from graphrt.graph.tensor import Tensor
+from graphrt.graph.sizes import fixed
 from graphrt.models.builder import Architecture, Tokens, find_architecture, run_builder_file
 from graphrt.passes.precision import resolve_precision
 from graphrt.runtime.executable import Executable
 from graphrt.runtime.loader import LOADING, Loader
 from graphrt.runtime.program import Program, resolve_threads
 from graphrt.simd.targets import choose_target
-from graphrt.tasks import classification, embedding
+from graphrt.tasks import embedding, ranking
+from graphrt.tasks.answering import Answer, Answerer
 from graphrt.tasks.classification import Classification
 from graphrt.tasks.embedding import Embedder, Recipe
-from graphrt.tasks.runner import Runner
+from graphrt.tasks.filling import Filler, Filling
+from graphrt.tasks.heads import Heads, check_rows
+from graphrt.tasks.ranking import Ranked
+from graphrt.tasks.runner import Inputs, Runner, inputs_of
 from graphrt.tasks.samples import SAMPLE_TEXTS
-from graphrt.tasks.texts import Item, Texts, check_items
+from graphrt.tasks.tagging import Entity, Tagger
+from graphrt.tasks.texts import (
+    Item,
+    Texts,
+    check_count,
+    check_items,
+    check_pairs,
+    check_text,
+    prefixed,
+)
 
 Names = str | Iterable[str]
 Named = dict[str, Array]
+Fillings = list[list[Filling]]
 
 
 def load(
@@ -48,7 +61,7 @@ def load(
     resolve_precision(precision, choose_target())  # Bad options are refused before a download.
     threads = resolve_threads(threads)
     with LOADING:
-        own = {} if builder is None else run_builder_file(builder)
+        own = None if builder is None else run_builder_file(builder)
     checkpoint = Checkpoint.open(model, revision)
     with LOADING:  # Another thread's builder file may be in the registry just now.
         architecture = find_architecture(Config(checkpoint.settings), own)
@@ -73,26 +86,20 @@ class Model:
         self.graph = graph = Graph()
         text = Tokens(graph.input("ids", ["n"], "i32"), graph.input("segments", ["n"], "i32"))
         with blaming("the builder"):
-            hidden = _checked(architecture(cfg, w, text), "a builder", "n")
+            hidden = check_rows(architecture(cfg, w, text), "a builder", "n")
         graph.output("hidden", hidden)
         graph.entry("encode", ["hidden"])
         self._embedder = Embedder(checkpoint.sentence.modules)
         self._recipe = Recipe.declared(checkpoint.sentence)
         graph.output("embedding", self._embedder.build(graph, hidden, self._recipe))
         graph.entry("embed", ["embedding"])
-        self.labels: list[str] = []
-        self._headless = "use a model fine-tuned for sequence classification"
-        if classification.may_classify(cfg):
-            try:
-                with blaming("the head"):
-                    logits = _checked(architecture.heads["classify"](cfg, w, hidden), "a head", 1)
-            except MissingTensorError as error:  # The encoder is still good for other tasks.
-                self._headless += f" (this one has no tensor {error.name})"
-            else:
-                graph.output("scores", classification.scores(cfg, logits)[0])
-                graph.entry("classify", ["scores"])
-                self.labels = classification.read_labels(cfg, fixed(logits.shape[-1]))
+        self._heads = Heads(graph, architecture, cfg, w)
+        self.labels = self._heads.labels
+        # What the checkpoint is most likely wanted for.
+        self.task = next((task for task in self._heads.logits if task != "fill_mask"), "embed")
 
+        if text.max_length is not None:
+            check_count(text.max_length, "the builder's text.max_length")
         self.max_length = _choose_length(checkpoint, text.max_length, max_length)
         self._tokenizer = Tokenizer(
             checkpoint.folder,
@@ -119,8 +126,7 @@ class Model:
     ) -> Array:
         """float32 [texts, width]. None means what sentence-transformers does with this model."""
         settings, items = self.checkpoint.sentence, check_items(texts)
-        if prefix := embedding.choose_prompt(settings, prompt, prompt_name):
-            items = [prefix + x if isinstance(x, str) else (prefix + x[0], x[1]) for x in items]
+        prefix = embedding.choose_prompt(settings, prompt, prompt_name)
         # A checkpoint's own truncate_dim comes after its Normalize; a caller's cut comes before.
         asked = normalize is not None or dimensions is not None
         dimensions = settings.truncate_dim if dimensions is None else dimensions
@@ -136,16 +142,17 @@ class Model:
         if dimensions is not None:
             own = dimensions is settings.truncate_dim
             width = embedding.check_dimensions(min(dimensions, width) if own else dimensions, width)
-        options = {"dimensions": width} if recipe.cuts else {}
-        if recipe.skips:
-            options["skipped"] = self._tokenizer.prompt_length(prefix)
-
+        skipped = self._tokenizer.prompt_length(prefix) if recipe.skips else 0
+        options = {"dimensions": [width], "skipped": [skipped]}
         vectors = np.empty((len(items), width), np.float32)
 
-        def collect(chunk: range, lengths: list[int], rows: Array) -> None:
-            vectors[chunk.start : chunk.stop] = rows[:, :width]
+        def collect(chunk: range, outputs: list[Array]) -> None:
+            for index, output in zip(chunk, outputs, strict=True):
+                vectors[index] = output[:width]
 
-        self._runner.run(program, items, collect, options)
+        self._runner.run(
+            program, prefixed(prefix, items), collect, lambda _, x: {**inputs_of(x), **options}
+        )
         return vectors[0] if isinstance(texts, str) else vectors
 
     @overload
@@ -154,18 +161,63 @@ class Model:
     def classify(self, texts: Iterable[Item]) -> list[Classification]: ...
     def classify(self, texts: Texts) -> Any:
         """The best label and its score, and every label's."""
-        if not self.labels:
-            raise ModelError(
-                f"{self.checkpoint.name} has no head for classifying texts; {self._headless}"
-            )
-        items = check_items(texts)
-        results: list[Any] = [None] * len(items)
+        items, finish = check_items(texts), partial(Classification.of, self.labels)
+        return _like(texts, self._runner.map(self._head("classify"), items, finish))
 
-        def collect(chunk: range, lengths: list[int], rows: Array) -> None:
-            results[chunk.start : chunk.stop] = [Classification.of(self.labels, r) for r in rows]
+    def score(self, pairs: Iterable[Item]) -> Array:
+        """A cross-encoder's float32 score for each pair."""
+        self._heads.require("classify", self.checkpoint.name)
+        prefix = embedding.choose_prompt(self.checkpoint.sentence, None, None)
+        items = prefixed(prefix, check_items(pairs))
+        if single := [index for index, item in enumerate(items) if isinstance(item, str)]:
+            raise InputError(f"item {single[0]} is one text; give a list of (query, document)")
+        program = self._program("score", self._scoring_graph)
+        return np.array(self._runner.map(program, items, lambda row: row[0]), np.float32)
 
-        self._runner.run(self._entry("classify"), items, collect)
-        return results[0] if isinstance(texts, str) else results
+    def rerank(
+        self, query: str, documents: Iterable[str], top_k: int | None = None
+    ) -> list[Ranked]:
+        """The documents' numbers and scores, best first."""
+        check_text(query, "the query")
+        top_k = None if top_k is None else check_count(top_k, "top_k")
+        scores = self.score(check_pairs(query, documents))
+        order = np.argsort(-scores, kind="stable")[:top_k].tolist()
+        return [Ranked(index, float(scores[index])) for index in order]
+
+    @overload
+    def tag(self, texts: str) -> list[Entity]: ...  # type: ignore[overload-overlap]
+    @overload
+    def tag(self, texts: Iterable[str]) -> list[list[Entity]]: ...
+    def tag(self, texts: str | Iterable[str]) -> Any:
+        """The entities in each text, which may be of any length."""
+        items, tagger = check_items(texts, pairs=False), Tagger(self._tokenizer, self.labels)
+        return _like(
+            texts, self._runner.map_windows(self._head("tag"), items, tagger.split, tagger.join)
+        )
+
+    @overload
+    def answer(self, question: str, context: str) -> Answer: ...  # type: ignore[overload-overlap]
+    @overload
+    def answer(self, question: Iterable[str], context: Iterable[str]) -> list[Answer]: ...
+    def answer(self, question: str | Iterable[str], context: str | Iterable[str]) -> Any:
+        """The best span of a context of any length. Either may be many, or both as many."""
+        items, reader = check_pairs(question, context), Answerer(self._tokenizer)
+        results = self._runner.map_windows(self._head("answer"), items, reader.split, reader.join)
+        return _like(context, results) if isinstance(question, str) else results
+
+    @overload
+    def fill_mask(self, text: str, top_k: int = 5) -> Fillings: ...  # type: ignore[overload-overlap]
+    @overload
+    def fill_mask(self, text: Iterable[Item], top_k: int = 5) -> list[Fillings]: ...
+    def fill_mask(self, text: Texts, top_k: int = 5) -> Any:
+        """For each mask, its likeliest tokens."""
+        items, top_k, program = (
+            check_items(text),
+            check_count(top_k, "top_k"),
+            self._head("fill_mask"),
+        )
+        filler = Filler(self._tokenizer, top_k)
+        return _like(text, self._runner.map(program, items, filler.best, filler.inputs))
 
     @overload
     def hidden_states(self, texts: str) -> Array: ...  # type: ignore[overload-overlap]
@@ -174,13 +226,7 @@ class Model:
     def hidden_states(self, texts: Texts) -> Any:
         """float32 [tokens, width] for each text, from the last layer."""
         items = check_items(texts)
-        results: list[Any] = [None] * len(items)
-
-        def collect(chunk: range, lengths: list[int], rows: Array) -> None:
-            results[chunk.start : chunk.stop] = np.split(rows, np.cumsum(lengths)[:-1])
-
-        self._runner.run(self._entry("encode"), items, collect)
-        return results[0] if isinstance(texts, str) else results
+        return _like(texts, self._runner.map(self._entry("encode"), items, lambda rows: rows))
 
     @overload
     def tokenize(self, texts: str) -> list[int]: ...  # type: ignore[overload-overlap]
@@ -188,8 +234,7 @@ class Model:
     def tokenize(self, texts: Iterable[Item]) -> list[list[int]]: ...
     def tokenize(self, texts: Texts) -> Any:
         """The ids that the model will see."""
-        ids = [each.ids for each in self._runner.tokenize(check_items(texts))]
-        return ids[0] if isinstance(texts, str) else ids
+        return _like(texts, [each.ids for each in self._runner.tokenize(check_items(texts))])
 
     @overload
     def intermediates(self, texts: str, names: Names) -> Named: ...  # type: ignore[overload-overlap]
@@ -197,22 +242,39 @@ class Model:
     def intermediates(self, texts: Iterable[Item], names: Names) -> list[Named]: ...
     def intermediates(self, texts: Texts, names: Names) -> Any:
         """Tensors from inside the model, by the names in `graph.names`. `*` matches anything."""
-        graph = self.graph.tap(*([names] if isinstance(names, str) else names))
+        graph = self.graph.tap(
+            *([names] if isinstance(names, str) or not np.iterable(names) else names)
+        )
         # Not cached on disk, where each choice of names would hold another copy of the weights.
         executable = self._program(frozenset(graph.outputs), lambda: graph, cached=False)
         inputs = self.inputs(texts)
         self._runner.verify()
         results = Program(executable, self.threads).run_batch(inputs)
-        results = [{name: result[name] for name in graph.outputs} for result in results]
-        return results[0] if isinstance(texts, str) else results
+        return _like(texts, [{name: each[name] for name in graph.outputs} for each in results])
 
-    def inputs(self, texts: Texts) -> list[dict[str, list[int]]]:
+    def inputs(self, texts: Texts) -> list[Inputs]:
         """What `graph` takes for each text."""
-        return _as_inputs(self._runner.tokenize(check_items(texts)))
+        return [self._with_masks(x) for x in self._runner.tokenize(check_items(texts))]
 
-    def samples(self) -> list[dict[str, list[int]]]:
+    def samples(self) -> list[Inputs]:
         """What `graph` takes for a few hundred tokens of built-in text."""
-        return _as_inputs(each for each in map(self._tokenizer.encode, SAMPLE_TEXTS) if each.ids)
+        encoded = (each for each in map(self._tokenizer.encode, SAMPLE_TEXTS) if each.ids)
+        return [self._with_masks(each, range(0, len(each.ids), 3)) for each in encoded]
+
+    def _with_masks(self, encoded: Encoded, places: Iterable[int] | None = None) -> Inputs:
+        if "masks" not in self.graph.inputs:
+            return inputs_of(encoded)
+        mask = self._tokenizer.roles.get("mask")
+        found = (place for place, token in enumerate(encoded.ids) if token == mask)
+        return {**inputs_of(encoded), "masks": list(found if places is None else places)}
+
+    def _scoring_graph(self) -> Graph:
+        scores = ranking.relevance(self.checkpoint, self._heads.logits["classify"])
+        return self.graph.with_outputs({"relevance": scores})
+
+    def _head(self, task: str) -> Executable:
+        self._heads.require(task, self.checkpoint.name)
+        return self._entry(task)
 
     def _embedding_graph(self, recipe: Recipe) -> Graph:
         graph = self.graph.with_outputs({})
@@ -236,19 +298,8 @@ class Model:
         return self._programs[key]
 
 
-def _as_inputs(encoded: Iterable[Encoded]) -> list[dict[str, list[int]]]:
-    return [{"ids": each.ids, "segments": each.segments} for each in encoded]
-
-
-def _checked(result: Any, who: str, rows: Dim | str) -> Tensor:
-    if (
-        not isinstance(result, Tensor)
-        or (result.dtype, result.shape[:-1]) != ("f32", (rows,))
-        or names_in(result.shape[1])
-    ):
-        found = f"{result.type}, from {result.origin}" if isinstance(result, Tensor) else None
-        raise ModelError(f"{who} must return f32[{rows}, width], not {found or sketch(result)}")
-    return result
+def _like(texts: object, results: list[Any]) -> Any:
+    return results[0] if isinstance(texts, str) else results
 
 
 def _choose_length(checkpoint: Checkpoint, positions: int | None, asked: int | None) -> int:

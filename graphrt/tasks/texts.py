@@ -14,16 +14,16 @@ Texts = str | Iterable[Item]
 _BYTES_PER_TOKEN = 4.5  # Of English prose. It only sizes chunks, before they are tokenised.
 
 
-def check_items(texts: Any) -> list[Item]:
+def check_items(texts: Any, pairs: bool = True) -> list[Item]:
     if isinstance(texts, str):
         texts = [texts]
     elif isinstance(texts, bytes | bytearray) or not np.iterable(texts):
         raise InputError(f"give a text or an iterable of texts, not {sketch(texts)}")
     items = list(texts)
     for index, item in enumerate(items):
-        for text in item if isinstance(item, tuple) and len(item) == 2 else (item,):
+        for text in item if pairs and isinstance(item, tuple) and len(item) == 2 else (item,):
             if not (isinstance(text, str) and text.isascii()):
-                check_text(text, f"item {index}", "a text or a 2-tuple of texts")
+                check_text(text, f"item {index}", "a text" + " or a 2-tuple of texts" * pairs)
     return items
 
 
@@ -36,6 +36,30 @@ def check_text(text: Any, what: str, wanted: str = "a text") -> None:
         raise InputError(
             f"{what} has a lone surrogate at character {error.start}; decode it correctly first"
         ) from None
+
+
+def check_pairs(firsts: Any, seconds: Any) -> list[Item]:
+    """Side by side. A single text on either side goes with every text on the other."""
+    a, b = (check_items(texts, pairs=False) for texts in (firsts, seconds))
+    if isinstance(firsts, str):
+        a *= len(b)
+    elif isinstance(seconds, str):
+        b *= len(a)
+    if len(a) != len(b):
+        raise InputError(f"{len(a)} texts cannot be paired with {len(b)}; give as many of each")
+    return [(str(x), str(y)) for x, y in zip(a, b, strict=True)]
+
+
+def check_count(count: Any, what: str) -> int:
+    if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+        raise InputError(f"{what} must be a whole number above 0, not {count!r}")
+    return int(count)
+
+
+def prefixed(prefix: str, items: list[Item]) -> list[Item]:
+    if not prefix:
+        return items
+    return [prefix + x if isinstance(x, str) else (prefix + x[0], x[1]) for x in items]
 
 
 def likely_tokens(item: Item) -> float:

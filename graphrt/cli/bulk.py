@@ -1,0 +1,150 @@
+"""Stream a command's texts through a model and out to a file, a batch at a time."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import click
+
+from graphrt.cli.options import Opener, check_suffix
+from graphrt.cli.texts import Texts
+from graphrt.errors import Error, TruncationWarning
+from graphrt.files import replacing
+from graphrt.tables.batch import Batch, Row
+from graphrt.tables.writing import WRITERS, JsonWriter, Results, TextWriter, Writer
+from graphrt.tasks.model import Model
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Done = Iterable[tuple[Batch, Results]]
+_FIRST_REPORT, _REPORT_EVERY = 2, 10  # In seconds, when no terminal is watching.
+
+
+@dataclass
+class Job:
+    compute: Callable[[Model, Batch], Results]
+    example: Callable[[Model], Row]  # A row of results, for their names and types.
+    show: Callable[[Row], str]  # A row of results as plain text.
+    arrange: Callable[[Done], Done] = iter
+    vectors: bool = False
+
+
+def run(job: Job, open_model: Opener, texts: Texts, output: Path | None, as_json: bool) -> None:
+    kind = _choose_writer(output, as_json, job.vectors)
+    with ExitStack() as stack:
+        file = stack.enter_context(_opened(output))
+        if texts.rereadable:  # A fault near the top should not wait for a download.
+            next(texts.batches(), None)
+        model = open_model()
+        writer = kind(file, job.example(model), texts.note)
+        stack.callback(writer.finish)  # After a failure, that only lets go of the draft.
+        if isinstance(writer, TextWriter):
+            writer.show = job.show
+        # Reading is far quicker than the model, so a bad row is found before any work is lost.
+        total = _survey(texts, writer) if texts.rereadable else None
+        for batch, results in job.arrange(_computed(job, model, texts, total, file.isatty())):
+            if total is None:
+                writer.expect(batch)
+            writer.write(batch, results)
+
+
+def _choose_writer(output: Path | None, as_json: bool, vectors: bool) -> type[Writer]:
+    check_suffix(output, *(suffix for suffix in WRITERS if vectors or suffix != ".npy"))
+    kind = WRITERS.get(output.suffix.lower() if output else "")
+    if output and as_json and kind not in (None, JsonWriter):
+        raise click.UsageError(f"--json cannot be written to a {output.suffix} file")
+    return kind or (JsonWriter if as_json else TextWriter)
+
+
+@contextmanager
+def _opened(output: Path | None) -> Iterator[IO[bytes]]:
+    if output is None or str(output) == "-":
+        yield sys.stdout.buffer
+    else:
+        with replacing(output) as draft, draft.open("wb") as file:
+            yield file
+
+
+def _survey(texts: Texts, writer: Writer) -> int:
+    total = 0
+    for batch in texts.batches():
+        writer.expect(batch)
+        total += len(batch.rows)
+    return total
+
+
+def _computed(job: Job, model: Model, texts: Texts, total: int | None, scrolls: bool) -> Done:
+    done = cut = 0
+    with _progress(total, scrolls) as report:
+        for batch in texts.batches():
+            with warnings.catch_warnings(record=True) as caught, _placing(batch):
+                warnings.simplefilter("always", TruncationWarning)
+                results = job.compute(model, batch)
+            cut += sum(x.message.cut for x in caught if isinstance(x.message, TruncationWarning))
+            yield batch, results
+            report(done := done + len(batch.rows))
+    if not done:
+        texts.note("there are no texts")
+        yield Batch(""), job.compute(model, Batch(""))
+    if cut:
+        texts.note(str(TruncationWarning(cut, done, model.max_length)))
+
+
+@contextmanager
+def _placing(batch: Batch) -> Iterator[None]:
+    """A model counts items within a batch; the user needs the line of the file."""
+    try:
+        yield
+    except Error as error:
+        message = re.sub(r"\bitem (\d+)", lambda n: batch.place(int(n[1])), str(error), count=1)
+        raise type(error)(message) from None
+
+
+@contextmanager
+def _progress(total: int | None, scrolls: bool) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and otherwise a line now and then. Short runs show neither."""
+    began, due = time.monotonic(), float(_FIRST_REPORT)
+    bar: Progress | None = None
+    # Results that scroll past on the same terminal would tear a bar.
+    watched = sys.stderr.isatty() and not scrolls
+
+    def report(done: int) -> None:
+        nonlocal due, bar
+        elapsed = time.monotonic() - began
+        if watched and (bar or done != total):
+            bar = bar or _bar(total)
+            bar.update(bar.task_ids[0], completed=done)
+        elif elapsed >= due and done != total:
+            due, whole = elapsed + _REPORT_EVERY, f" of {total:,}" if total else ""
+            click.echo(f"graphrt: {done:,}{whole} rows, {done / elapsed:,.0f} a second", err=True)
+
+    try:
+        yield report
+    finally:
+        if bar:
+            bar.stop()
+
+
+def _bar(total: int | None) -> Progress:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        "rows",
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    bar.add_task("", total=total)
+    bar.start()
+    return bar

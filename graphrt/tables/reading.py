@@ -1,0 +1,152 @@
+"""Rows from lines of text, JSON Lines, CSV, TSV or Parquet. A fault is reported with its place."""
+
+from __future__ import annotations
+
+import io
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphrt.errors import InputError, sketch
+from graphrt.tables import delimited
+from graphrt.tables.batch import Batch, Row, import_parquet, match_columns, no_such_columns
+
+FORMATS = ("lines", "document", "jsonl", "csv", "tsv", "tabs", "parquet")
+PLAIN = FORMATS[:2]
+_BY_SUFFIX = {
+    ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv",
+    ".parquet": "parquet", ".pq": "parquet",
+}  # fmt: skip
+_UNREAD = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst", ".pdf", ".docx", ".npy")
+_BATCH_CHARACTERS = 2**17  # A second or two of work.
+
+
+def format_of(path: Path) -> str:
+    if (suffix := path.suffix.lower()) in _UNREAD:
+        raise InputError(f"cannot read {suffix} files; save {path.name} as CSV or as plain text")
+    return _BY_SUFFIX.get(suffix, "lines")
+
+
+@dataclass
+class Source:
+    """A file, or standard input if `path` is "-". Plain text becomes the first of the `columns`."""
+
+    path: Path
+    format: str
+    columns: Sequence[str]
+    batch_size: int
+    note: Callable[[str], None]
+
+    @property
+    def name(self) -> str:
+        return "standard input" if str(self.path) == "-" else str(self.path)
+
+    @property
+    def rereadable(self) -> bool:
+        return str(self.path) != "-" and self.path.is_file()
+
+    def batches(self) -> Iterator[Batch]:
+        return self._parquet() if self.format == "parquet" else self._text()
+
+    def _text(self) -> Iterator[Batch]:
+        unit, blank = f"line {{}} of {self.name}", 0
+        batch, characters = Batch(unit), 0
+        with self._open() as file:
+            for number, row in self._rows(self._lines(file)):
+                if not row:
+                    blank += 1
+                    continue
+                self._add(batch, number, row)
+                characters += sum(map(len, batch.texts[-1]))
+                if len(batch.rows) >= self.batch_size or characters >= _BATCH_CHARACTERS:
+                    yield batch
+                    batch, characters = Batch(unit), 0
+        if batch.rows:
+            yield batch
+        if blank:
+            self.note(f"{self.name} has {blank:,} blank {'rows' if blank > 1 else 'row'}, left out")
+
+    @contextmanager
+    def _open(self) -> Iterator[io.TextIOWrapper]:
+        data = sys.stdin.buffer if str(self.path) == "-" else self.path.open("rb")
+        with io.TextIOWrapper(data, "utf-8-sig", "surrogateescape", newline="") as file:
+            yield file
+
+    def _lines(self, file: io.TextIOWrapper) -> Iterator[str]:
+        for number, line in enumerate(file, 1):
+            try:
+                line.isascii() or line.encode()
+            except UnicodeEncodeError:
+                raise InputError(
+                    f"line {number} of {self.name} is not UTF-8; save the file as UTF-8"
+                ) from None
+            yield line
+
+    def _rows(self, lines: Iterator[str]) -> Iterator[tuple[int, Row]]:
+        """A blank row is an empty dict."""
+        if self.format == "document":
+            yield 1, {self.columns[0]: "".join(lines)}
+        elif self.format == "lines":
+            for number, line in enumerate(lines, 1):
+                yield number, {self.columns[0]: line.rstrip("\r\n")} if line.strip() else {}
+        elif self.format == "jsonl":
+            for number, line in enumerate(lines, 1):
+                yield number, self._object(number, line) if line.strip() else {}
+        else:
+            quoted = self.format != "tabs"
+            yield from delimited.read_rows(lines, self.name, self.columns, quoted, self.note)
+
+    def _object(self, number: int, line: str) -> Row:
+        place = f"line {number} of {self.name}"
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            why = getattr(error, "msg", error)
+            raise InputError(f"{place} is not JSON ({why}); give one object to a line") from None
+        if isinstance(value, str):
+            return {self.columns[0]: value}
+        if not isinstance(value, dict) or not value:
+            raise InputError(f"{place} is {sketch(value)}; give one object of fields to a line")
+        return value
+
+    def _add(self, batch: Batch, number: int, row: Row) -> None:
+        batch.numbers.append(number)
+        if (names := match_columns(self.columns, row)) is None:
+            raise no_such_columns(batch.place(-1), self.columns, row)
+        for name in names:
+            if not isinstance(row[name], str):
+                found = "null" if row[name] is None else sketch(row[name])
+                raise InputError(f"{batch.place(-1)} has {found} as its {name!r}, not a text")
+        batch.rows.append(row)
+        batch.texts.append(tuple(row[name] for name in names))
+
+    def _parquet(self) -> Iterator[Batch]:
+        arrow, number = import_parquet(), 0
+        if not self.rereadable:
+            raise InputError("Parquet is read from its end, so it must be a file and not a pipe")
+        try:
+            with arrow.parquet.ParquetFile(
+                self.path, buffer_size=1 << 20, pre_buffer=False
+            ) as file:
+                if len(set(file.schema_arrow.names)) < len(file.schema_arrow.names):
+                    raise InputError(f"{self.name} has two columns of one name; rename one")
+                for part in file.iter_batches(self.batch_size, use_threads=False):
+                    batch = Batch(f"row {{}} of {self.name}", arrow=part)
+                    columns = [_plain(arrow, column) for column in part.columns]
+                    for cells in zip(*columns, strict=True):
+                        number += 1
+                        self._add(batch, number, dict(zip(part.schema.names, cells, strict=True)))
+                    yield batch
+        except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise InputError(f"cannot read {self.name} as Parquet: {error}") from None
+
+
+def _plain(arrow: Any, column: Any) -> list[Any]:
+    if arrow.types.is_temporal(column.type):  # Python's own types would drop nanoseconds.
+        column = column.cast("string")
+    cells: list[Any] = column.to_pylist()
+    return [None if x != x else x for x in cells] if arrow.types.is_floating(column.type) else cells

@@ -1,0 +1,218 @@
+"""Each row with its results, as plain text, JSON Lines, CSV, Parquet or one array."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+import orjson
+
+from graphrt.errors import InputError
+from graphrt.tables.batch import Batch, Row, import_parquet
+
+# By name, a column with an entry for each row. Vectors are one array.
+Results = Mapping[str, Any]
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+
+
+class Writer:
+    """`example` is a row of results with no empty lists, which shows their names and types."""
+
+    def __init__(self, file: IO[bytes], example: Row, note: Callable[[str], None]) -> None:
+        self.file, self.example, self.note = file, example, note
+        self.columns: dict[str, str] = {}  # The input's, and what each is called here.
+        self.started = False
+
+    def expect(self, batch: Batch) -> None:
+        """Learn of a batch's columns. This comes before writing it, or before writing any."""
+        for index, row in enumerate(batch.rows):
+            for name in row if not row.keys() <= self.columns.keys() else ():
+                if name not in self.columns:
+                    self.columns[name] = self._admit(name, row, batch.place(index))
+
+    def _admit(self, name: str, row: Row, place: str) -> str:
+        free = name
+        while (
+            free in self.example or free in self.columns.values() or (free != name and free in row)
+        ):
+            free = f"input_{free}"
+        if free != name:
+            self.note(f"the input's column {name!r} is kept as {free!r}")
+        return free
+
+    def write(self, batch: Batch, results: Results) -> None:
+        self._write(batch, results)
+        self.started = True
+        self.file.flush()
+
+    def _write(self, batch: Batch, results: Results) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Make the file whole."""
+
+    def _joined(self, batch: Batch, results: Results) -> Iterator[Row]:
+        for index, row in enumerate(batch.rows):
+            own = {self.columns[name]: value for name, value in row.items()}
+            yield own | {name: column[index] for name, column in results.items()}
+
+    def _put(self, text: str) -> None:
+        self.file.write(text.encode(errors="backslashreplace"))  # JSON can spell lone surrogates.
+
+
+class FixedColumns(Writer):
+    def _admit(self, name: str, row: Row, place: str) -> str:
+        if self.started:
+            raise InputError(
+                f"{place} has a new field {name!r}, after the columns were written; "
+                "read from a file and not a pipe, or write JSON Lines"
+            )
+        return super()._admit(name, row, place)
+
+
+class TextWriter(Writer):
+    """A line for each row, which `show` makes of its results and its "texts"."""
+
+    show: Callable[[Row], str]
+
+    def expect(self, batch: Batch) -> None:
+        pass
+
+    def _write(self, batch: Batch, results: Results) -> None:
+        columns = {"texts": batch.texts, **results}
+        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        self._put("".join(f"{self.show(row)}\n" for row in rows))
+
+
+class JsonWriter(Writer):
+    def _write(self, batch: Batch, results: Results) -> None:
+        for row in self._joined(batch, results):
+            fields = (f"{as_json(name)}: {as_json(value)}" for name, value in row.items())
+            self._put(f"{{{', '.join(fields)}}}\n")
+
+
+class CsvWriter(FixedColumns):
+    delimiter = ","
+
+    def _write(self, batch: Batch, results: Results) -> None:
+        names = [*self.columns.values(), *self.example]
+        rows = [[row.get(name) for name in names] for row in self._joined(batch, results)]
+        self._put_rows(rows if self.started else [names, *rows])
+
+    def _put_rows(self, rows: Sequence[Sequence[Any]]) -> None:
+        writer = csv.writer(
+            text := io.StringIO(), delimiter=self.delimiter, quoting=csv.QUOTE_NONNUMERIC
+        )
+        writer.writerows(map(_cell, row) for row in rows)
+        self._put(text.getvalue())
+
+
+class TsvWriter(CsvWriter):
+    delimiter = "\t"
+
+
+class ArrayWriter(Writer):
+    """A .npy file. Its header has room for the number of rows to grow."""
+
+    shape = (0, 0)
+
+    def expect(self, batch: Batch) -> None:
+        pass
+
+    def _write(self, batch: Batch, results: Results) -> None:
+        (vectors,) = results.values()
+        self.shape = self.shape[0] + len(vectors), vectors.shape[1]
+        if not self.started:
+            self.finish()
+        self.file.write(vectors.tobytes())
+
+    def finish(self) -> None:
+        self.file.seek(0)
+        header = {"descr": "<f4", "fortran_order": False, "shape": self.shape}
+        np.lib.format.write_array_header_1_0(self.file, header)
+
+
+class ParquetWriter(FixedColumns):
+    def __init__(self, file: IO[bytes], example: Row, note: Callable[[str], None]) -> None:
+        super().__init__(file, example, note)
+        self._arrow = import_parquet()
+        self._schema = self._arrow.schema([])
+        self._writer: Any = None
+
+    def expect(self, batch: Batch) -> None:
+        super().expect(batch)
+        if not batch.rows:
+            return
+        try:
+            schemas = [self._schema, self._table(batch).schema]
+            schema = self._arrow.unify_schemas(schemas, promote_options="permissive")
+            if self.started and schema != self._schema:
+                raise ValueError("a column's type changed after it was written")
+        except (self._arrow.ArrowException, ValueError, OverflowError) as error:
+            raise InputError(
+                f"the rows from {batch.place(0)} on do not fit in Parquet's typed columns "
+                f"({error}); write JSON Lines"
+            ) from None
+        self._schema = schema
+
+    def _table(self, batch: Batch, schema: Any = None) -> Any:
+        if batch.arrow is not None:
+            return self._arrow.table(batch.arrow)
+        columns = {name: [row.get(name) for row in batch.rows] for name in self.columns}
+        return self._arrow.table(columns, schema)
+
+    def _write(self, batch: Batch, results: Results) -> None:
+        arrow, table = self._arrow, self._table(batch, self._schema)
+        columns = {self.columns[name]: table[name] for name in table.column_names}
+        for name, values in results.items():
+            if isinstance(values, np.ndarray):
+                columns[name] = arrow.FixedSizeListArray.from_arrays(
+                    values.ravel(), values.shape[1]
+                )
+            else:
+                columns[name] = arrow.array(values, arrow.array([self.example[name]]).type)
+        table = arrow.table(columns)
+        self._writer = self._writer or arrow.parquet.ParquetWriter(self.file, table.schema)
+        self._writer.write_table(table)
+
+    def finish(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+WRITERS: dict[str, type[Writer]] = {
+    ".jsonl": JsonWriter,
+    ".ndjson": JsonWriter,
+    ".csv": CsvWriter,
+    ".tsv": TsvWriter,
+    ".parquet": ParquetWriter,
+    ".npy": ArrayWriter,
+}
+
+
+def as_json(value: Any) -> str:
+    if isinstance(value, np.ndarray):  # The fewest digits that give each float32 back, and fast.
+        return orjson.dumps(np.ascontiguousarray(value), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    return json.dumps(value, ensure_ascii=False, default=_spelt)
+
+
+def _spelt(value: Any) -> str:
+    """For the types that Parquet has and JSON lacks."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that looks like a formula; an apostrophe keeps it text."""
+    if isinstance(value, list | dict | np.ndarray):
+        return as_json(value)
+    if value is None or isinstance(value, int | float):
+        return value
+    text = _spelt(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

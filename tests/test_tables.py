@@ -1,0 +1,247 @@
+"""Bulk work from the command line: people's files in, and whole files out."""
+
+import csv
+import io
+import json
+import signal
+import subprocess
+import sys
+import time
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from fixtures import MODELS, reference
+from test_tasks import ANSWERS, FAMILIES, RESULTS
+
+WANTED = reference("bert")
+EMBED = ["embed", "-m", WANTED.model, "--precision", "f32"]
+CLASSIFY = ["classify", "-m", MODELS / "bert-classifier", "--precision", "f32"]
+PICKS = [0, 3, 8, 1]  # One has a comma and one a line break; the last is empty.
+ROWS = [{"id": str(n), "text": WANTED.texts[n]} for n in PICKS]
+VECTORS = WANTED.embeddings[PICKS]
+
+
+def table(delimiter=",", header=("id", "text"), before="", between="", **options):
+    lines = []
+    for row in [header, *(row.values() for row in ROWS)]:
+        csv.writer(line := io.StringIO(), delimiter=delimiter, **options).writerow(row)
+        lines.append(line.getvalue())
+    return before + between.join(lines)
+
+
+def records(text):
+    return [json.loads(line) for line in text.split("\n") if line]
+
+
+SAVED = {
+    "plain.csv": table(lineterminator="\n"),
+    "excel.CSV": table(before="\ufeff"),
+    "semicolons.csv": table(";", quoting=csv.QUOTE_ALL),
+    "hinted.csv": table(";", before="sep=;\r\n"),
+    "titled.csv": table(before="Our texts; spring\r\n,\r\n", between=",\r\n"),
+    "shouted.tsv": table("\t", header=("id", " TEXT ", "")),
+    "rows.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_result(run, tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED[name].encode())
+    status, output, _ = run(*EMBED, "-f", name, "--json", "--batch-size", 3)
+    rows = records(output)
+    assert not status and [list(row.values())[:2] for row in rows] == [[*x.values()] for x in ROWS]
+    np.testing.assert_allclose([row["embedding"] for row in rows], VECTORS, atol=1e-5)
+
+
+def test_one_column_may_have_unquoted_commas_and_tabs_may_have_bare_quotes(run):
+    output = run(*EMBED, "--json", "--input-format", "csv", stdin=b'text\na, b; c\n"d ""e"""\n')[1]
+    assert [row["text"] for row in records(output)] == ["a, b; c", 'd "e"']
+    output = run(*EMBED, "--json", "--input-format", "tabs", stdin=b'n\ttext\n1\t"a" b\n2\t"c\n')[1]
+    assert [row["text"] for row in records(output)] == ['"a" b', '"c']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.csv",
+            b"id,review\n1,a\n",
+            "no column 'text'; choose with --column from ['id', 'review']",
+        ),
+        ("a.csv", b"1,a\n2,text\n3,b\n", "no column 'text'"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,c, d\n', "line 4 of a.csv has 3 cells"),
+        ("a.csv", b"id,text,n\n1,a\nb,2\n", "line 2 of a.csv has 2 cells"),
+        ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3 of a.csv has a stray quote"),
+        ("a.csv", b"id,text\n1,a\nid,text\n", "line 3 of a.csv repeats the header"),
+        ("a.csv", b"n,text,n\n1,a,2\n", "two columns called 'n'"),
+        ("a.csv", b"id,text\n1,caf\xe9\n", "line 2 of a.csv is not UTF-8"),
+        ("a.csv", b"", "has no header"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": null}', "line 3 of a.jsonl has null"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b"', "line 2 of a.jsonl is not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2 of a.jsonl has no column"),
+        ("a.jsonl", b'"a"\n"b"\n"c"\n"\\ud800"', "line 4 of a.jsonl has a lone surrogate"),
+        ("a.parquet", b"PAR1 cut", "cannot read a.parquet as Parquet"),
+        ("a.xlsx", b"PK", "save a.xlsx as CSV"),
+    ],
+)
+def test_a_bad_row_is_named_and_nothing_is_harmed(run, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    (tmp_path / "kept.npy").write_text("precious")
+    status, _, errors = run(*EMBED, "-f", name, "-o", "kept.npy", "--batch-size", 2)
+    assert status == 1 and message in errors.splitlines()[-1]
+    assert (tmp_path / "kept.npy").read_text() == "precious"
+    assert {path.name for path in tmp_path.iterdir()} == {name, "kept.npy"}
+
+
+def test_every_output_holds_the_same_rows(run, tmp_path):
+    moments = pa.array([1, 2, 3, 2**60], pa.timestamp("ns"))
+    given = pa.Table.from_pylist(ROWS).append_column("when", moments)
+    pq.write_table(given, tmp_path / "in.parquet")
+    for suffix in ("npy", "jsonl", "csv", "parquet"):
+        assert not run(*EMBED, "-f", "in.parquet", "-o", f"out.{suffix}", "--batch-size", 3)[0]
+    vectors = np.load(tmp_path / "out.npy")
+    np.testing.assert_allclose(vectors, VECTORS, atol=1e-5)
+    written = pq.read_table(tmp_path / "out.parquet")
+    assert written.drop_columns("embedding") == given
+    with (tmp_path / "out.csv").open(encoding="utf-8", newline="") as file:
+        cells = list(csv.DictReader(file))
+    lines = records((tmp_path / "out.jsonl").read_text(encoding="utf-8"))
+    assert (
+        [row["text"] for row in cells]
+        == [row["text"] for row in lines]
+        == given["text"].to_pylist()
+    )
+    assert cells[0]["when"] == lines[0]["when"] == "1970-01-01 00:00:00.000000001"
+    for found in (
+        written["embedding"].to_pylist(),
+        [json.loads(row["embedding"]) for row in cells],
+        [row["embedding"] for row in lines],
+    ):
+        np.testing.assert_array_equal(np.float32(found), vectors)
+
+
+def test_late_fields_and_clashing_names_are_kept(run, tmp_path):
+    rows = [{"text": "a", "label": 1, "n": None}, {"text": "b", "label": 0.5, "n": 2, "late": "x"}]
+    content = "\n".join(map(json.dumps, rows)).encode()
+    (tmp_path / "in.jsonl").write_bytes(content)
+    assert (
+        "kept as 'input_label'"
+        in run(*CLASSIFY, "-f", "in.jsonl", "-o", "o.parquet", "--batch-size", 1)[2]
+    )
+    written = pq.read_table(tmp_path / "o.parquet").to_pydict()
+    assert [written[x] for x in ("input_label", "n", "late")] == [[1, 0.5], [None, 2], [None, "x"]]
+    assert set(written["label"]) <= set(reference("bert-classifier").labels)
+    piped = run(
+        *CLASSIFY, "--input-format", "jsonl", "-o", "o.csv", "--batch-size", 1, stdin=content
+    )
+    assert "line 2 of standard input has a new field 'late'" in piped[2]
+    assert not (tmp_path / "o.csv").exists()
+
+
+def test_text_stays_text_in_a_spreadsheet(run, tmp_path):
+    sly = ["=1+1", "+SUM(A1)", "-2+3", "@cmd", " =1", "\t1"]
+    rows = [{"text": text, "=name": "-1.5", "n": -2} for text in sly]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run(*CLASSIFY, "-f", "in.jsonl", "-o", "out.csv")
+    header, *cells = csv.reader((tmp_path / "out.csv").read_text().splitlines())
+    assert header[1] == "'=name"
+    assert [row[:3] for row in cells] == [[f"'{text}", "-1.5", "-2"] for text in sly]
+
+
+def test_no_rows_give_an_empty_file_of_the_right_shape(run, tmp_path):
+    for suffix in ("npy", "parquet", "csv"):
+        assert "no texts" in run(*EMBED, "-o", f"out.{suffix}", stdin=b"\n")[2]
+    assert np.load(tmp_path / "out.npy").shape == (0, VECTORS.shape[1])
+    assert pq.read_table(tmp_path / "out.parquet").column_names == ["embedding"]
+
+
+def test_pairs_come_from_two_columns(run, tmp_path):
+    wanted = reference("bert-classifier")
+    pairs = wanted.items[len(wanted.texts) :]
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"b": b, "a": a}) for a, b in pairs))
+    _, output, errors = run(*CLASSIFY, "-f", "in.jsonl", "--column", "a", "--column", "B", "--json")
+    scores = [list(row["scores"].values()) for row in records(output)]
+    np.testing.assert_allclose(scores, wanted.scores[len(wanted.texts) :], atol=1e-5)
+    assert errors == "graphrt: cut 2 of 4 texts to max_length, 48 tokens\n"
+
+
+def test_rerank(run, tmp_path):
+    name, _, scores = RESULTS["cross_encoders"][0]
+    command, pairs = ["rerank", "-m", MODELS / name, "--precision", "f32"], WANTED.items[-4:]
+    pq.write_table(
+        pa.table(list(zip(*pairs, strict=True)), ["query", "text"]), tmp_path / "in.parquet"
+    )
+    rows = records(run(*command, "-f", "in.parquet", "--json")[1])
+    assert [row["score"] for row in rows] == pytest.approx(scores, abs=1e-5)
+    ranked = [*command, "-f", "in.parquet", "-q", pairs[0][0], "--batch-size", 3]
+    every = records(run(*ranked, "--json")[1])
+    assert [row["score"] for row in every] == sorted((row["score"] for row in every), reverse=True)
+    assert all(row["text"] == pairs[row["index"]][1] for row in every) and len(every) == 4
+    run(*ranked, "--top-k", 2, "-o", "best.parquet")
+    assert pq.read_table(tmp_path / "best.parquet").to_pylist() == every[:2]
+
+
+def test_tag_answer_and_fill_mask(run, tmp_path):
+    def command(task):
+        return task.replace("_", "-"), "-m", FAMILIES / f"bert.{task}", "--precision", "f32"
+
+    text, wanted = RESULTS["tiny"]["bert.tag"][0]
+    run(*command("tag"), "-p", "", "-p", text, "-o", "out.parquet")
+    empty, found = pq.read_table(tmp_path / "out.parquet")["entities"].to_pylist()
+    assert not empty and [[x["label"], x["start"], x["end"]] for x in found] == [
+        x[:3] for x in wanted
+    ]
+
+    question, context, wanted = ANSWERS["bert.answer"][1]
+    asked = [*command("answer"), "-q", question, "--input-format", "document"]
+    assert run(*asked, stdin=context.encode())[1] == f"{wanted['answer']}\t{wanted['score']:.4f}\n"
+    assert "give -q" in run(*command("answer"), "-p", context)[2]
+
+    text, wanted = RESULTS["tiny"]["bert.fill_mask"][0]
+    (row,) = records(run(*command("fill_mask"), "-p", text, "--top-k", 3, "--json")[1])
+    assert [[x["token"] for x in mask] for mask in row["masks"]] == [
+        [t for t, _ in m] for m in wanted
+    ]
+    assert (
+        "line 3 of standard input: it has no mask"
+        in run(*command("fill_mask"), stdin=b"[MASK]\n\na")[2]
+    )
+
+
+def test_memory_does_not_grow_with_the_file(run, tmp_path):
+    peaks = []
+    for count in (1, 1_000, 8_000):
+        (tmp_path / "in.csv").write_text("text,more\n" + f"the cat,{'x' * 200}\n" * count)
+        tracemalloc.start()
+        run(*EMBED, "-f", "in.csv", "-o", "out.jsonl", "--batch-size", 100)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 500_000
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_the_old_file_and_no_other(tmp_path, stop):
+    (tmp_path / "out.jsonl").write_text("precious")
+    command = [
+        sys.executable,
+        "-m",
+        "graphrt",
+        *EMBED,
+        "--batch-size",
+        "1",
+        "-o",
+        tmp_path / "out.jsonl",
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdin.write(b"the cat\n")
+        process.stdin.flush()
+        while process.poll() is None and not any(x.stat().st_size for x in tmp_path.glob(".out*")):
+            time.sleep(0.05)
+        process.send_signal(stop)
+        assert process.wait() == 130
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [
+        ("out.jsonl", "precious")
+    ]
