@@ -46,7 +46,7 @@ WORK = {"sentences": (8, 32), "passages": (100, 256)}  # Lengths in tokens.
 
 def operations(graph: rt.Graph, length: int) -> float:
     total = 0.0
-    for node in (node for node in graph.nodes() if node.op.name == "mul_mat"):
+    for node in (node for node in graph.nodes() if node.op.family == "product" and node.varies):
         w, x = node.inputs
         count = evaluate(product((2, *node.shape, w.shape[-1])), {"n": length})
         total += count

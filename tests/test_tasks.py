@@ -66,8 +66,7 @@ def test_each_family_fuses_and_matches_in_integers(name):
     model = tiny(name, "int16")
     check_classify(model, RESULTS["tiny"][name], 3e-3)
     verdicts = rt.inspect(model.graph, "encode").attention()
-    assert any(": fused" in verdict for verdict in verdicts)
-    assert all(": fused" in verdict for verdict in verdicts if "n, n]" in verdict.partition(":")[0])
+    assert verdicts and all(": fused" in verdict for verdict in verdicts)
 
 
 @pytest.mark.parametrize(("name", "changes", "scores"), RESULTS["cross_encoders"])

@@ -154,3 +154,21 @@ def test_functions_of_distance_with_two_lengths(target, bias):
     inspection = rt.inspect(g)
     assert "diagonals" in inspection.dump("tabulate_distances")
     assert ("skips hidden keys" in inspection.attention()[0]) == (bias is not lookup)
+
+
+@pytest.mark.parametrize(("precision", "close"), [("f32", 1e-5), ("int16", 2e-3)])
+def test_relative_products_and_transposed_results(target, precision, close):
+    g = rt.Graph()
+    x, k = g.input("x", (2, "m", 9)), g.input("k", ("n", 9))
+    table = ops.concat([x[0, 1:], k])
+    g.output("y", ops.permute(ops.relative_mul_mat(table, x) + 1, (0, 2, 1)))
+    g.output("z", ops.permute(ops.mul_mat(k, x), (2, 0, 1)))
+    rng, sizes = np.random.default_rng(0), [(1, 1), (90, 75), (25, 3), (3, 0)]
+    batch = [{"x": rng.normal(size=(2, m, 9)), "k": rng.normal(size=(n, 9))} for m, n in sizes]
+    for item, result in zip(batch, run_guarded(g, batch, precision)[0], strict=True):
+        x, k = item.values()
+        table, m = np.concatenate([x[0, 1:], k]), x.shape[1]
+        wanted = np.stack([x[:, i] @ table[m - 1 - i :][: len(k)].T + 1 for i in range(m)], axis=2)
+        np.testing.assert_allclose(result["y"], wanted, atol=close)
+        np.testing.assert_allclose(rt.interpret(g, **item)["y"], wanted, atol=1e-5)
+        np.testing.assert_allclose(result["z"], np.einsum("hmd,nd->nhm", x, k), atol=1e-5)

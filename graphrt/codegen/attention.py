@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from graphrt.codegen.frame import Frame
 from graphrt.codegen.staging import Panels, quantise_rows, reserve_matrix, stage_rows
-from graphrt.codegen.tiles import Matrix
-from graphrt.graph.sizes import product
+from graphrt.codegen.tiles import Matrix, transpose
+from graphrt.graph.sizes import Dim, product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Position
+from graphrt.ops.products import RelativeMulMat
 from graphrt.ops.views import Diagonals, Permute
 from graphrt.passes.groups import AttentionGroup, ProductGroup
 from graphrt.simd.values import Count, Index, Pointer, Value
@@ -35,12 +36,23 @@ class Block(NamedTuple):
         return (*self.stack, self.first + row)
 
 
+Sums = Callable[[Value, Index], Value]  # By the row in the block, and the column.
+
+
 def emit_product(frame: Frame, group: ProductGroup) -> None:
     w, x = group.product.inputs
     with frame.sequences():
-        columns = Panels(frame, w, w.shape[-2])
+        columns, width = Panels(frame, w, w.shape[-2], group.dtype), group.product.shape[-1]
+        sums, count = reserve_matrix(frame, _BLOCK_ROWS, w.shape[-2]), frame.size(width)
         with _blocks(frame, group, [columns]) as block:
-            _finish(frame, group, block, _staged(frame, x, block), columns, (0, columns.depth))
+
+            def shift(r: Count) -> Count:
+                relative = isinstance(group.product.op, RelativeMulMat)
+                return frame.size(x.shape[-2] - 1) - block.first - r if relative else 0
+
+            span = shift(block.rows - 1) & -frame.k.target.panel_width, shift(0) + count
+            product = _multiplied(frame, x, block, columns, span, sums)
+            _write(frame, group, block, lambda r, i: product(r, i + shift(r)), 0, count, width)
 
 
 def emit_attention(frame: Frame, group: AttentionGroup) -> None:
@@ -50,25 +62,9 @@ def emit_attention(frame: Frame, group: AttentionGroup) -> None:
         keys, values = (Panels(frame, x, x.shape[-2], group.dtype) for x in (key, value))
         scores = reserve_matrix(frame, _BLOCK_ROWS, key.shape[-2])
         steps, totals = frame.reserve(_BLOCK_ROWS), frame.reserve(_BLOCK_ROWS)
-
-        def score(r: Value, column: Index) -> Value:
-            product = keys.sum_at(scores.row(r), column, column)
-            return product * steps[r] if quantised else product
-
         with _blocks(frame, group, [keys, values]) as block:
-            queries = _staged(frame, query, block)
-            if quantised:
-                with k.loop(block.rows) as r:
-                    row = frame.row(query, block.outer(r)).held_in(queries.row(r))
-                    for i in k.vectors(keys.depth, keys.depth & -k.target.lanes):
-                        queries.row(r).store_whole(i, row[i])  # Zeros fill the last vector.
-                    steps[r] = row.map(lambda x: x * x).sum()
-                quantise_rows(k, queries, block.rows, keys.depth, steps)
             start, stop = _visible_keys(frame, group, block)
-            with keys.each(start, stop, values.depth) as (column, _, panel):
-                out = Matrix(scores.words + column, scores.stride)
-                keys.multiply(queries, block.rows, panel, out, (0, keys.depth))
-
+            score = _multiplied(frame, query, block, keys, (start, stop), scores)
             _weigh(frame, group, block, score, scores, (start, stop), totals)
             # Weights are at most 1, so their sum bounds their sum of squares.
             for i in k.vectors(block.rows):
@@ -78,15 +74,53 @@ def emit_attention(frame: Frame, group: AttentionGroup) -> None:
                 quantise_rows(k, weights, block.rows, stop - start, steps)
                 for i in k.vectors(block.rows):
                     totals[i] *= steps[i]
-            # Dividing the block's output is cheaper than dividing its weights.
-            _finish(frame, group, block, weights, values, (start, stop), totals)
+
+            sums = reserve_matrix(frame, _BLOCK_ROWS, k.target.panel_width)
+            total = frame.size(value.shape[-2])
+            with values.each(0, total, total) as (column, width, panel):
+                values.multiply(weights, block.rows, panel, sums, (start, stop))
+
+                def context(r: Value, i: Index) -> Value:
+                    # Dividing the block's output is cheaper than dividing its weights.
+                    return values.sum_at(sums.row(r), i, i + column) * totals[r]
+
+                _write(frame, group, block, context, column, width, k.target.panel_width)
+
+
+def _multiplied(
+    frame: Frame, x: Tensor, block: Block, columns: Panels, span: tuple[Count, Count], out: Matrix
+) -> Sums:
+    """A block of `x`'s rows against a range of columns that starts on a panel."""
+    k, rows, quantised = (
+        frame.k,
+        reserve_matrix(frame, _BLOCK_ROWS, x.shape[-1]),
+        columns.dtype != "f32",
+    )
+    steps = frame.reserve(_BLOCK_ROWS)
+    stage_rows(frame, x, *block, rows)
+    if quantised:
+        with k.loop(block.rows) as r:
+            row = frame.row(x, block.outer(r)).held_in(rows.row(r))
+            for i in k.vectors(columns.depth, columns.depth & -k.target.lanes):
+                rows.row(r).store_whole(i, row[i])  # Zeros fill the last vector.
+            steps[r] = row.map(lambda x: x * x).sum()
+        quantise_rows(k, rows, block.rows, columns.depth, steps)
+    with columns.each(*span, frame.size(columns.w.shape[-2])) as (column, _, panel):
+        sums = Matrix(out.words + column, out.stride)
+        columns.multiply(rows, block.rows, panel, sums, (0, columns.depth))
+
+    def product(r: Value, column: Index) -> Value:
+        summed = columns.sum_at(out.row(r), column, column)
+        return summed * steps[r] if quantised else summed
+
+    return product
 
 
 def _weigh(
     frame: Frame,
     group: AttentionGroup,
     block: Block,
-    score: Callable[[Value, Index], Value],
+    score: Sums,
     out: Matrix,
     span: tuple[Count, Count],
     totals: Pointer,
@@ -130,12 +164,6 @@ def _blocks(frame: Frame, group: ProductGroup, operands: list[Panels]) -> Iterat
         yield Block(stack, first, k.min(rows - first, _BLOCK_ROWS))
 
 
-def _staged(frame: Frame, x: Tensor, block: Block) -> Matrix:
-    rows = reserve_matrix(frame, _BLOCK_ROWS, x.shape[-1])
-    stage_rows(frame, x, *block, rows)
-    return rows
-
-
 def _visible_keys(frame: Frame, group: AttentionGroup, block: Block) -> tuple[Count, Count]:
     """The range of keys outside which the mask hides all from this block. It starts on a panel."""
     k, count = frame.k, frame.size(group.scores.shape[-1])
@@ -158,26 +186,39 @@ def _visible_keys(frame: Frame, group: AttentionGroup, block: Block) -> tuple[Co
     return k.min(start, stop) & -k.target.panel_width, stop
 
 
-def _finish(
+def _write(
     frame: Frame,
     group: ProductGroup,
     block: Block,
-    rows: Matrix,
-    columns: Panels,
-    depth: tuple[Count, Count],
-    scales: Pointer | None = None,
+    sums: Sums,
+    first: Count,
+    count: Count,
+    most: Dim,
 ) -> None:
-    """Multiply over a range of the depth, apply the epilogue, and write the block's results."""
-    k, root = frame.k, group.root
-    sums = reserve_matrix(frame, _BLOCK_ROWS, k.target.panel_width)
-    total = frame.size(root.shape[-1])
-    with columns.each(0, total, total) as (column, width, panel):
-        columns.multiply(rows, block.rows, panel, sums, depth)
-        with k.loop(block.rows) as r:
-            for i in k.vectors(width):
-                summed = columns.sum_at(sums.row(r), i, i + column)
-                summed = summed * scales[r] if scales else summed
-                frame.bound[group.product] = lambda at, summed=summed: summed  # type: ignore[misc]
-                at = (*block.outer(r), i + column)
-                place = tuple(at[a] for a in root.op.axes) if isinstance(root.op, Permute) else at
-                frame.memory[root][frame.offset(root, place)] = frame.read(group.result, at)
+    """Apply the epilogue to `count` columns of a block, no more than `most`, and store them."""
+    k, root, lanes = frame.k, group.root, frame.k.target.lanes
+    axes = root.op.axes if isinstance(root.op, Permute) else range(root.ndim)
+
+    def store(row: Index, column: Index, value: Value) -> None:
+        at = (*block.stack, row + block.first, column + first)
+        frame.memory[root][frame.offset(root, tuple(at[axis] for axis in axes))] = value
+
+    flips = axes[-1] != root.ndim - 1
+    results = reserve_matrix(frame, _BLOCK_ROWS, most) if flips else None
+    with k.loop(block.rows) as r:
+        for i in k.vectors(count):
+            summed = sums(r, i)
+            frame.bound[group.product] = lambda at, summed=summed: summed  # type: ignore[misc]
+            result = frame.read(group.result, (*block.outer(r), i + first))
+            if results:
+                results.row(r).store_whole(i, result)
+            else:
+                store(r, i, result)
+    if results:
+        flipped = Matrix(frame.reserve((most + lanes) * lanes), lanes)
+        with k.loop(0, block.rows, lanes) as top:
+            height = k.min(block.rows - top, lanes)
+            transpose(k, Matrix(results.row(top), results.stride), height, count, flipped)
+            for i in k.vectors(height):
+                with k.loop(count) as column:
+                    store(i + top, column, flipped.row(column)[i])

@@ -13,7 +13,7 @@ from graphrt.graph.picture import summary
 from graphrt.graph.sizes import Size
 from graphrt.graph.tensor import Tensor
 from graphrt.graph.text import line
-from graphrt.ops.products import Product
+from graphrt.ops.products import MulMat, Product
 from graphrt.ops.rows import SoftMax
 from graphrt.passes.groups import (
     AttentionGroup,
@@ -64,7 +64,7 @@ class Schedule:
         if isinstance(group, AttentionGroup):
             skips = "" if group.visible is None else ", and skips hidden keys"
             return f"{_place(group.scores)}: fused in {group.dtype}{skips}"
-        if not isinstance(group, ProductGroup):
+        if not isinstance(group, ProductGroup) or not isinstance(group.product.op, MulMat):
             return None
         square = all(isinstance(dim, Size) for dim in group.product.shape[-2:])
         weighed = any(x is not None and isinstance(x.op, SoftMax) for x in self._users[group.root])

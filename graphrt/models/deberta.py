@@ -53,12 +53,13 @@ def _disentangled(cfg: Config, shared: Weights, w: Weights, x: Tensor, eps: floa
         if "layer_norm" in cfg.get("norm_rel_ebd", "none").lower():
             table = layer_norm(table, shared.LayerNorm, eps)
         own = "" if cfg.get("share_att_key", False) else "pos_"
-        table = linear(table, w[f"{own}{partner}_proj"]) * scale
+        table = split_heads(linear(table, w[f"{own}{partner}_proj"]), count) * scale
         # Only the distances that occur in this text: other's place minus own, from 1 - n up.
-        ahead = ops.arange(2 * n) - (n - 1)
+        ahead = ops.arange(1 - n, n)
         rows, middle = _rows_by_distance(cfg)
-        near = table[ops.get_rows(rows, middle + (-ahead if kind == "c2p" else ahead))]
-        term = _skewed(ops.mul_mat(split_heads(near, count), split_heads(content, count)))
+        near = ops.get_rows(rows, middle + (-ahead if kind == "c2p" else ahead))
+        near = ops.gather(table, near[None, :, None], axis=1)
+        term = ops.relative_mul_mat(near, split_heads(content, count))
         term = term if kind == "c2p" else ops.permute(term, (0, 2, 1))
         bias = term if bias is None else bias + term
     return attention(q, k, v, count, scale=scale, bias=bias)
@@ -76,13 +77,6 @@ def _rows_by_distance(cfg: Config) -> tuple[Array, int]:
         distance = np.where(abs(distance) <= exact, distance, far)
     span = count if count > 0 else farthest
     return np.clip(distance + span, 0, 2 * span - 1), limit
-
-
-def _skewed(x: Tensor) -> Tensor:
-    """From [heads, n, 2n] by distance to [heads, n, n] by place: rows one shorter shift by one."""
-    count, n, _ = x.shape
-    flat = ops.reshape(x, (count, 2 * n * n))[:, n - 1 : 2 * n * n - 1]
-    return ops.reshape(flat, (count, n, 2 * n - 1))[..., :n]
 
 
 def _convolved(cfg: Config, w: Weights, x: Tensor) -> Tensor:

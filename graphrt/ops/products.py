@@ -1,12 +1,16 @@
-"""The matrix product."""
+"""Matrix products."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, Op, Type, op
 from graphrt.graph.origin import located
+from graphrt.graph.sizes import Dim
 from graphrt.graph.tensor import Tensor, check_tensor
 from graphrt.ops.kinds import aligned_axis, broadcast
 from graphrt.ops.numbers import promote
@@ -40,6 +44,34 @@ class MulMat(Product):
 
     def reference(self, w: Array, x: Array) -> Any:
         return x @ w.swapaxes(-1, -2)
+
+
+@op("relative_mul_mat")
+class RelativeMulMat(Product):
+    """A band of `mul_mat`'s result: each row starts one column before the row above it."""
+
+    def infer(self, table: Tensor, x: Tensor) -> Type:
+        *stack, rows, entries = MulMat().infer(table, x).shape
+        if isinstance(columns := entries - rows + 1, int) and columns < 1:
+            raise GraphError(f"the table needs at least {rows} rows")
+        return Type((*stack, rows, columns), "f32")
+
+    def requires(self, table: Tensor, x: Tensor) -> Iterable[Dim]:
+        return [table.shape[-2] - x.shape[-2] + 1]
+
+    def reference(self, table: Array, x: Array) -> Any:
+        rows = np.arange(x.shape[-2])[:, None]
+        entries = np.arange(table.shape[-2] - len(rows) + 1) - rows + len(rows) - 1
+        return MulMat().reference(table, x)[..., rows, entries]
+
+
+@located
+def relative_mul_mat(table: Tensor, x: Tensor) -> Tensor:
+    """Each of `x`'s m rows against a table by distance: `out[i, j] = x[i] @ table[j - i + m - 1]`.
+
+    A table of `m + n - 1` rows gives `[m, n]`. Stacks broadcast.
+    """
+    return RelativeMulMat()(*promote([table, x], ["f32"]))
 
 
 @located

@@ -49,6 +49,7 @@ class ProductGroup(Group):
     template = "product"
     product: Tensor
     result: Tensor
+    dtype: str  # In which it multiplies: "f32" or "i16".
     obstacle: str = field(default="", kw_only=True, compare=False)  # Why it is no attention.
 
 
@@ -60,7 +61,6 @@ class AttentionGroup(ProductGroup):
     scores: Tensor
     logits: Tensor
     visible: Tensor | None  # Where this is false, the logit is -inf.
-    dtype: str  # Of both products: "f32" or "i16".
 
 
 def home(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from graphrt.graph.origin import brief
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Elementwise
 from graphrt.ops.packed import PackedMulMat
-from graphrt.ops.products import MulMat, Product
+from graphrt.ops.products import MulMat, Product, RelativeMulMat
 from graphrt.ops.rows import SoftMax
 from graphrt.ops.views import Permute
 from graphrt.passes.groups import AttentionGroup, DenseGroup, Group, ProductGroup, is_shared
@@ -24,7 +24,8 @@ def claim_products(graph: Graph, attention: str) -> dict[Tensor, Group]:
     """The group of each node that belongs to the core of a product's kernel."""
     users = graph.users()
     claims: dict[Tensor, Group] = {}
-    for node in graph.nodes():
+    # A relative product is a term of some attention's logits, and must not take them from it.
+    for node in sorted(graph.nodes(), key=lambda node: isinstance(node.op, RelativeMulMat)):
         if isinstance(node.op, Product) and node.varies and node not in claims:
             if _spans_sequences(node):
                 group, core = _dense(node, users, claims)
@@ -37,7 +38,7 @@ def claim_products(graph: Graph, attention: str) -> dict[Tensor, Group]:
 def _spans_sequences(product: Tensor) -> bool:
     w, x = product.inputs
     shared = w.ndim == 2 and is_shared(w) and x.varies is Varies.BY_SEQUENCE
-    return shared or isinstance(product.op, PackedMulMat)
+    return (shared and isinstance(product.op, MulMat)) or isinstance(product.op, PackedMulMat)
 
 
 def _dense(product: Tensor, users: Users, taken: Container[Tensor]) -> tuple[Group, list[Tensor]]:
@@ -55,18 +56,21 @@ def _within_sequence(
     product: Tensor, users: Users, taken: Container[Tensor], dtype: str
 ) -> tuple[Group, list[Tensor]]:
     core = _epilogue(product, users, taken)
-    logits, context = core[-1], _context(core[-1], users)
+    logits, relative = core[-1], isinstance(product.op, RelativeMulMat)
+    context = "it is a relative_mul_mat" if relative else _context(logits, users)
     if isinstance(context, Tensor):
         core += [context.inputs[1], *_epilogue(context, users, taken)]
     result, after = core[-1], sole_user(core[-1], users)
-    if after is not None and isinstance(after.op, Permute) and after.op.axes[-1] == after.ndim - 1:
-        core.append(after)  # Whole rows move, so the kernel can write them where they go.
-    if isinstance(context, str):
-        return ProductGroup(core[-1], product, result, obstacle=context), core
+    last_axes = (result.ndim - 1, result.ndim - 2)[: 2 if result.dtype == "f32" else 1]
+    if after is not None and isinstance(after.op, Permute) and after.op.axes[-1] in last_axes:
+        core.append(after)  # Rows move whole or become columns; the kernel can write them so.
     dtype = dtype if isinstance(product.inputs[0].shape[-1], int) else "f32"
+    if isinstance(context, str):
+        dtype = dtype if relative else "f32"
+        return ProductGroup(core[-1], product, result, dtype, obstacle=context), core
     mask = as_mask(logits)
     visible = mask[0] if mask and mask[0] not in set(core) else None
-    return AttentionGroup(core[-1], context, result, product, logits, visible, dtype), core
+    return AttentionGroup(core[-1], context, result, dtype, product, logits, visible), core
 
 
 def _context(logits: Tensor, users: Users) -> Tensor | str:
