@@ -42,6 +42,8 @@ SAVED = {
     "semicolons.csv": table(";", quoting=csv.QUOTE_ALL),
     "hinted.csv": table(";", before="sep=;\r\n"),
     "titled.csv": table(before="Our texts; spring\r\n,\r\n", between=",\r\n"),
+    "titled_alike.csv": table(before="Text\r\n"),
+    "prefaced.csv": table(before="Exported by,Bob\r\n\r\n"),
     "shouted.tsv": table("\t", header=("id", " TEXT ", "")),
     "rows.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)),
 }
@@ -78,6 +80,8 @@ def test_one_column_may_have_unquoted_commas_and_tabs_may_have_bare_quotes(run):
         ("a.csv", b"id,text\n1,a\nid,text\n", "line 3 of a.csv repeats the header"),
         ("a.csv", b"n,text,n\n1,a,2\n", "two columns called 'n'"),
         ("a.csv", b"id,text\n1,caf\xe9\n", "line 2 of a.csv is not UTF-8"),
+        ("a.tsv", b'id\ttext\n1\t"a\n2\t5"\n', "line 2 of a.tsv has a stray quote"),
+        ("a.csv", b"review\ngood\nbad\ntext\nfine\n", "the lines above that look like rows"),
         ("a.csv", b"", "has no header"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": null}', "line 3 of a.jsonl has null"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b"', "line 2 of a.jsonl is not JSON"),
@@ -165,7 +169,10 @@ def test_pairs_come_from_two_columns(run, tmp_path):
     _, output, errors = run(*CLASSIFY, "-f", "in.jsonl", "--column", "a", "--column", "B", "--json")
     scores = [list(row["scores"].values()) for row in records(output)]
     np.testing.assert_allclose(scores, wanted.scores[len(wanted.texts) :], atol=1e-5)
-    assert errors == "graphrt: cut 2 of 4 texts to max_length, 48 tokens\n"
+    assert errors.splitlines() == [
+        "graphrt: 1 of 4 rows had an empty text; the first is line 2 of in.jsonl",
+        "graphrt: cut 2 of 4 texts to max_length, 48 tokens",
+    ]
 
 
 def test_rerank(run, tmp_path):
@@ -245,3 +252,27 @@ def test_an_interrupted_run_leaves_the_old_file_and_no_other(tmp_path, stop):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [
         ("out.jsonl", "precious")
     ]
+
+
+def test_the_shell_cannot_make_a_file_both_input_and_output(tmp_path):
+    (path := tmp_path / "a.txt").write_text("the cat\n")
+    command = [sys.executable, "-m", "graphrt", *EMBED]
+    with path.open() as reading, path.open("a") as appending:
+        assert subprocess.run([*command, "-o", path], stdin=reading).returncode == 2
+        assert subprocess.run([*command, "-f", path], stdout=appending).returncode == 2
+    assert path.read_text() == "the cat\n"
+
+
+def test_a_row_that_a_task_would_refuse_is_found_before_any_is_written(run, tmp_path):
+    (tmp_path / "in.csv").write_text("question,context\n" + "a,b\n" * 5 + "a,\n")
+    model = FAMILIES / "bert.answer"
+    _, output, errors = run("answer", "-m", model, "-f", "in.csv", "--batch-size", 1)
+    assert not output and "line 7 of in.csv: the context is empty" in errors
+
+
+def test_values_that_an_output_cannot_hold(run):
+    given = [*EMBED, "--input-format", "jsonl"]
+    output = run(*given, "--json", stdin=b'{"text": "NaN", "x": [NaN, -Infinity, "NaN"]}')[1]
+    assert output.startswith('{"text": "NaN", "x": [null, null, "NaN"], ')
+    for rows in (b'{"text": "a", "x": {}}', b'{"text": "a", "x": 1.5}\n{"text": "a", "x": true}'):
+        assert "do not fit in Parquet" in run(*given, "-o", "out.parquet", stdin=rows)[2]

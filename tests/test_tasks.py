@@ -201,3 +201,13 @@ def test_real_models_match(task, name):
 def test_a_real_model_answers():
     name = "distilbert/distilbert-base-cased-distilled-squad"
     check_answers(rt.load(name), ANSWERS[name], 1e-2)
+
+
+@pytest.mark.parametrize("unit", ["cat\nmat\n", "中中中。"])
+def test_a_huge_text_without_spaces_is_cut_like_a_short_one(unit):
+    model = tiny("xlm-roberta.classify")
+    assert model.tokenize(unit * 50_000) == model.tokenize(unit * 50)
+
+
+def test_albert_answers_with_segment_ids():
+    check_answers(tiny("albert.answer"), ANSWERS["albert.answer"], 2e-5)

@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
-from graphrt.cli.options import Opener, check_suffix
+from graphrt.cli.options import Opener, check_suffix, is_stdout
 from graphrt.cli.texts import Texts
 from graphrt.errors import Error, TruncationWarning
 from graphrt.files import replacing
@@ -36,6 +36,7 @@ class Job:
     show: Callable[[Row], str]  # A row of results as plain text.
     arrange: Callable[[Done], Done] = iter
     vectors: bool = False
+    doubts: Callable[[Model, tuple[str, ...]], bool] | None = None  # Might it refuse these texts?
 
 
 def run(job: Job, open_model: Opener, texts: Texts, output: Path | None, as_json: bool) -> None:
@@ -50,7 +51,7 @@ def run(job: Job, open_model: Opener, texts: Texts, output: Path | None, as_json
         if isinstance(writer, TextWriter):
             writer.show = job.show
         # Reading is far quicker than the model, so a bad row is found before any work is lost.
-        total = _survey(texts, writer) if texts.rereadable else None
+        total = _survey(job, model, texts, writer) if texts.rereadable else None
         for batch, results in job.arrange(_computed(job, model, texts, total, file.isatty())):
             if total is None:
                 writer.expect(batch)
@@ -67,34 +68,43 @@ def _choose_writer(output: Path | None, as_json: bool, vectors: bool) -> type[Wr
 
 @contextmanager
 def _opened(output: Path | None) -> Iterator[IO[bytes]]:
-    if output is None or str(output) == "-":
+    if output is None or is_stdout(output):
         yield sys.stdout.buffer
     else:
         with replacing(output) as draft, draft.open("wb") as file:
             yield file
 
 
-def _survey(texts: Texts, writer: Writer) -> int:
+def _survey(job: Job, model: Model, texts: Texts, writer: Writer) -> int:
     total = 0
     for batch in texts.batches():
         writer.expect(batch)
         total += len(batch.rows)
+        for index, row in enumerate(batch.texts):
+            if job.doubts and job.doubts(model, row):
+                with _placing(single := batch.only(index)):
+                    job.compute(model, single)
     return total
 
 
 def _computed(job: Job, model: Model, texts: Texts, total: int | None, scrolls: bool) -> Done:
     done = cut = 0
+    empty, first_empty = 0, ""
     with _progress(total, scrolls) as report:
         for batch in texts.batches():
             with warnings.catch_warnings(record=True) as caught, _placing(batch):
                 warnings.simplefilter("always", TruncationWarning)
                 results = job.compute(model, batch)
             cut += sum(x.message.cut for x in caught if isinstance(x.message, TruncationWarning))
+            if blanks := [n for n, row in enumerate(batch.texts) if not all(map(str.strip, row))]:
+                empty, first_empty = empty + len(blanks), first_empty or batch.place(blanks[0])
             yield batch, results
             report(done := done + len(batch.rows))
     if not done:
         texts.note("there are no texts")
         yield Batch(""), job.compute(model, Batch(""))
+    if empty:  # Such as a spreadsheet's row of totals.
+        texts.note(f"{empty:,} of {done:,} rows had an empty text; the first is {first_empty}")
     if cut:
         texts.note(str(TruncationWarning(cut, done, model.max_length)))
 

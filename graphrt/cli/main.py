@@ -26,7 +26,9 @@ graphrt.add_command(cache.cache)
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"graphrt: {message}\n"
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that drafts are removed.
+    for stop in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(stop) == signal.SIG_DFL:  # Not under nohup.
+            signal.signal(stop, signal.default_int_handler)  # So that drafts are removed.
     try:
         graphrt.main(prog_name="graphrt", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
+import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,11 +16,11 @@ import click
 
 from graphrt.files import replacing
 from graphrt.passes.precision import PRECISIONS
+from graphrt.tables.reading import BY_SUFFIX, UNREAD
 from graphrt.tasks.model import Model, load
 
 Command = Callable[..., None]
-_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
-_OTHER_FORMATS = (".npy", ".npz", ".html", ".dot", ".svg", ".png", ".msgpack")
+_FORMAT_SUFFIXES = {*BY_SUFFIX, *UNREAD, ".npz", ".html", ".dot", ".svg", ".png", ".msgpack"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON Lines.")
 output_option = click.option(
@@ -63,22 +65,37 @@ def with_model(default: str | None = None) -> Callable[[Command], Command]:
 
 
 def check_output(output: Path | None, source: str | Path | None) -> None:
+    """A `source` of "-" is standard input."""
     if output and not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
-    if output and source and output.exists() and Path(source).exists() and output.samefile(source):
-        raise click.UsageError(f"{output} is the input; writing to it would lose it")
+    read = source and _regular_file(sys.stdin if str(source) == "-" else Path(source))
+    if read and read == _regular_file(sys.stdout if is_stdout(output) else output):
+        raise click.UsageError(f"{output or 'the output'} is the input; writing would spoil it")
+
+
+def is_stdout(output: Path | None) -> bool:
+    return str(output or "-") in ("-", "/dev/stdout", "/dev/fd/1")
+
+
+def _regular_file(file: Any) -> tuple[int, int] | None:
+    """What tells a path's or a stream's file from all others, if it is a regular one."""
+    with suppress(OSError, ValueError):
+        status = file.stat() if isinstance(file, Path) else os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode):
+            return status.st_dev, status.st_ino
+    return None
 
 
 def check_suffix(output: Path | None, *written: str) -> None:
     """Refuse a name that promises a format which the command would not write."""
-    if output and output.suffix.lower() in set(_TABLES + _OTHER_FORMATS) - set(written):
+    if output and output.suffix.lower() in _FORMAT_SUFFIXES - set(written):
         choices = ", ".join([*written, "plain text"])
         raise click.UsageError(f"cannot write {output.suffix}; this command writes {choices}")
 
 
 @contextmanager
 def writing(output: Path | None) -> Iterator[TextIO]:
-    if output is None or str(output) == "-":
+    if output is None or is_stdout(output):
         yield sys.stdout
         sys.stdout.flush()
     else:

@@ -143,6 +143,7 @@ def answer(texts: Texts, question: str | None, **rest: Any) -> None:
         compute,
         lambda model: vars(Answer("", 0, 0, 0.0)),
         lambda row: f"{printable(row['text'])}\t{row['score']:.4f}",
+        doubts=lambda model, row: not all(map(str.strip, row)),
     )
     bulk.run(job, texts=texts, **rest)
 
@@ -166,7 +167,9 @@ def fill_mask(texts: Texts, top_k: int, **rest: Any) -> None:
 
     texts.choose("text", counts=(1, 2))
     example = {"masks": [[vars(Filling("", 0.0, 0))]]}
-    bulk.run(Job(compute, lambda model: example, show), texts=texts, **rest)
+    job = Job(compute, lambda model: example, show)
+    job.doubts = lambda model, row: model.mask_token is None or model.mask_token not in "".join(row)
+    bulk.run(job, texts=texts, **rest)
 
 
 COMMANDS = (embed, classify, rerank, tag, answer, fill_mask)

@@ -103,7 +103,7 @@ def with_texts(otherwise: str = "standard input") -> Callable[[Command], Command
         def run(prompts: tuple[str, ...], file: Path | None, **rest: Any) -> None:
             if prompts and file:
                 raise click.UsageError("give -p or -f, not both")
-            check_output(rest.get("output"), file)
+            check_output(rest.get("output"), None if prompts else file or "-")
             how = (rest.pop(name) for name in ("input_format", "columns", "batch_size"))
             command(texts=Texts(prompts, file, *how), **rest)
 

@@ -15,6 +15,9 @@ MARGIN = 128
 LETTER = r"[^\W_\u1885\u1886\u3400-\u9fff\uf900-\ufaff\U00010000-\U0010ffff]"
 BLANK = r"[^\S\x0b\x0c\x1c-\x1f\x85]"
 
+# A place where a word ends: before a space, or after the punctuation of scripts without spaces.
+_BREAK = r"(?:(?<=\S)(?=\s)|(?<=[\u3001\u3002\uff01\uff0c\uff1f]))"
+
 
 class Excerpts:
     def __init__(self, pipeline: Pipeline) -> None:
@@ -41,7 +44,7 @@ class Excerpts:
         part = text[-size:] if self._from_end else text[:size]
         if self._can_cut_anywhere(text):
             return part
-        words = re.search(r"(?s)\S( .*)" if self._from_end else r"(?s)\A(.*\S) ", part)
+        words = re.search(rf"(?s){_BREAK}(.*)" if self._from_end else rf"(?s)\A(.*){_BREAK}", part)
         return words[1] if words else ""
 
     def _can_cut_anywhere(self, text: str) -> bool:

@@ -39,6 +39,7 @@ class Pipeline:
     backend: Tokenizer  # Neither pads nor truncates.
     kind: str  # "bert", "roberta", or "other" if nothing is known of how it splits words.
     has_segments: bool
+    answers_have_segments: bool  # Answering follows transformers 4, which also gave ALBERT them.
     cuts_left: bool
     special_ids: frozenset[int]
     roles: dict[str, int]  # The ids of the tokens named "mask", "cls", "unk" and so on.
@@ -73,10 +74,12 @@ def read_pipeline(folder: Path, model_type: str, lower_case: bool) -> Pipeline:
         inputs = files.settings.get("model_input_names", list, None)
         stored_side = files.stored.get("truncation", dict, {}).get("direction", "right").lower()
         side = files.settings.choice("truncation_side", ("left", "right"), stored_side)
+        has_segments = family.has_segments if inputs is None else "token_type_ids" in inputs
         return Pipeline(
             backend=backend,
             kind=family.kind,
-            has_segments=family.has_segments if inputs is None else "token_type_ids" in inputs,
+            has_segments=has_segments,
+            answers_have_segments=has_segments or family is _CLASSES["AlbertTokenizer"],
             cuts_left=side == "left",
             special_ids=frozenset(_id(backend, token) for token in specials),
             roles={role: _id(backend, token) for role, token in named.items()},

@@ -43,20 +43,17 @@ def _read(path: Path) -> str:
 @functools.cache
 def yield_address() -> int:
     """The C function that offers this thread's core to another."""
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return _address("sched_yield", on_windows=("kernel32", "SwitchToThread"))
 
 
 def clock_address() -> int:
     """C's `timespec_get`, which writes seconds and nanoseconds."""
-    if sys.platform == "win32":
-        function = ctypes.cdll.ucrtbase._timespec64_get
-    else:
-        function = ctypes.CDLL(None).timespec_get
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return _address("timespec_get", on_windows=("ucrtbase", "_timespec64_get"))
+
+
+def _address(name: str, on_windows: tuple[str, str]) -> int:
+    library, name = on_windows if sys.platform == "win32" else (None, name)
+    return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
 
 
 def cache_home() -> Path:

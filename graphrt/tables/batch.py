@@ -23,8 +23,7 @@ class Batch:
         return self.unit.replace("{}", str(self.numbers[index]), 1)
 
     def only(self, index: int) -> Batch:
-        """One row, which keeps no other alive."""
-        arrow = None if self.arrow is None else self.arrow.take([index])
+        arrow = None if self.arrow is None else self.arrow.slice(index, 1)
         return Batch(
             self.unit, [self.numbers[index]], [self.rows[index]], [self.texts[index]], arrow
         )

@@ -16,18 +16,16 @@ _DELIMITERS, _NO_DELIMITER = ",;\t|", "\udfff"
 
 
 def read_rows(
-    lines: Iterator[str],
-    name: str,
-    wanted: Sequence[str],
-    quoted: bool,
-    note: Callable[[str], None],
+    lines: Iterator[str], name: str, wanted: Sequence[str], form: str, note: Callable[[str], None]
 ) -> Iterator[tuple[int, Row]]:
+    """`form` is "csv", "tsv" or "tabs". A blank row is an empty dict."""
     csv.field_size_limit(LONGEST_CELL)
-    top = list(itertools.islice(lines, _HEADER_WITHIN))
-    skipped, delimiter = _find_header(top, name, wanted, _DELIMITERS if quoted else "\t")
+    top, skipped, delimiter = _find_header(
+        lines, name, wanted, "\t" if form == "tabs" else _DELIMITERS
+    )
     if any(line.strip(f"{_DELIMITERS} \r\n") for line in top[:skipped]):
         note(f"{name} has its header on line {skipped + 1}; the lines above it are left out")
-    dialect: dict[str, Any] = {} if quoted else {"quoting": csv.QUOTE_NONE}
+    dialect: dict[str, Any] = {"quoting": csv.QUOTE_NONE} if form == "tabs" else {}
     rest = itertools.chain(top[skipped:], lines)
     reader = csv.reader(rest, delimiter=delimiter, strict=True, **dialect)
     header: list[str] = []
@@ -36,40 +34,57 @@ def read_rows(
         for cells in reader:
             if not header:
                 header = _names(_trimmed(cells), name)
-            elif filled := _trimmed(cells):
+            elif (filled := _trimmed(cells)) or (cells == [""] and len(header) == 1):
                 _check(cells, filled, header, f"line {number} of {name}")
+                # Many programs write TSV with no quoting, and two quotes would join their rows.
+                if form == "tsv" and any("\t" in cell.partition("\n")[2] for cell in cells):
+                    raise csv.Error
                 yield number, dict(zip(header, cells, strict=False))
             else:
                 yield number, {}
             number = skipped + reader.line_num + 1
-    except csv.Error as error:
-        advice = (
-            "--input-format tabs reads quotes as text"
-            if delimiter == "\t"
-            else 'write " as "" in a cell'
-        )
-        raise InputError(f"line {number} of {name} has a stray quote ({error}); {advice}") from None
+    except csv.Error:
+        advice = 'end the cell with ", and write any " inside it as ""'
+        if form == "tsv":
+            advice = (
+                "give --input-format tabs if quotes are just text, or csv if they enclose cells"
+            )
+        raise InputError(f"line {number} of {name} has a stray quote; {advice}") from None
 
 
 def _find_header(
-    top: list[str], name: str, wanted: Sequence[str], delimiters: str
-) -> tuple[int, str]:
-    """The first line that names the wanted columns, if all above it are too short to be rows."""
-    splits = [{d: _trimmed(_cells(line, d)) for d in delimiters} for line in top]
-    for number, split in enumerate(splits):
+    lines: Iterator[str], name: str, wanted: Sequence[str], delimiters: str
+) -> tuple[list[str], int, str]:
+    """The lines that were read, which of them is the header, and its delimiter."""
+    top: list[str] = []
+    splits: list[dict[str, list[str]]] = []
+    found = None
+    for number, line in enumerate(itertools.islice(lines, _HEADER_WITHIN)):
+        top.append(line)
+        splits.append(split := {d: _trimmed(_cells(line, d)) for d in delimiters})
         if fitting := [d for d, cells in split.items() if match_columns(wanted, cells)]:
-            delimiter = max(fitting, key=lambda each: len(split[each]))
-            width = len(split[delimiter])
-            if any(sum(map(bool, above[delimiter])) >= max(width, 2) for above in splits[:number]):
+            delimiter = max(fitting, key=lambda each: len(_cells(line, each)))
+            if len(split[delimiter]) > 1:
+                found = number, delimiter
                 break
-            # One column needs no delimiter, so its texts may have been saved with any unquoted.
-            return number, delimiter if len(_cells(top[number], delimiter)) > 1 else _NO_DELIMITER
-    if not (rows := [cells for split in splits[:5] for cells in split.values() if cells]):
+            found = found or (number, delimiter)  # It may yet turn out to be a title.
+    rows = [cells for split in splits[:5] for cells in split.values() if cells]
+    if not rows:
         raise InputError(f"{name} has no header; its first line must name the columns")
-    likeliest = next(cells for cells in rows if len(cells) > 1 or max(map(len, rows)) == 1)
-    if match_columns(wanted, likeliest):
-        raise InputError(f"{name} has rows above its header; remove them")
-    raise no_such_columns(name, wanted, likeliest)
+    first = next(cells for cells in rows if len(cells) > 1 or max(map(len, rows)) == 1)
+    if found is None:
+        raise no_such_columns(name, wanted, first)
+    number, delimiter = found
+    *above, header = (split[delimiter] for split in splits[: number + 1])
+    # A title is narrower than the table, or has a blank line under it, or is a single cell.
+    narrower = all(sum(map(bool, cells)) < len(header) for cells in above)
+    if not (narrower or not above[-1] or [*map(len, above)] == [1]):
+        raise InputError(
+            f"{name} has no column {wanted[-1]!r} until line {number + 1}, and the lines above "
+            f"that look like rows; remove them, or choose with --column from {first!r:.300}"
+        )
+    # One column needs no delimiter, so its texts may have been saved with any unquoted.
+    return top, number, delimiter if len(_cells(top[number], delimiter)) > 1 else _NO_DELIMITER
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

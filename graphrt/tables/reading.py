@@ -17,18 +17,18 @@ from graphrt.tables.batch import Batch, Row, import_parquet, match_columns, no_s
 
 FORMATS = ("lines", "document", "jsonl", "csv", "tsv", "tabs", "parquet")
 PLAIN = FORMATS[:2]
-_BY_SUFFIX = {
+BY_SUFFIX = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv",
     ".parquet": "parquet", ".pq": "parquet",
 }  # fmt: skip
-_UNREAD = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst", ".pdf", ".docx", ".npy")
+UNREAD = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst", ".pdf", ".docx", ".npy")
 _BATCH_CHARACTERS = 2**17  # A second or two of work.
 
 
 def format_of(path: Path) -> str:
-    if (suffix := path.suffix.lower()) in _UNREAD:
+    if (suffix := path.suffix.lower()) in UNREAD:
         raise InputError(f"cannot read {suffix} files; save {path.name} as CSV or as plain text")
-    return _BY_SUFFIX.get(suffix, "lines")
+    return BY_SUFFIX.get(suffix, "lines")
 
 
 @dataclass
@@ -97,8 +97,7 @@ class Source:
             for number, line in enumerate(lines, 1):
                 yield number, self._object(number, line) if line.strip() else {}
         else:
-            quoted = self.format != "tabs"
-            yield from delimited.read_rows(lines, self.name, self.columns, quoted, self.note)
+            yield from delimited.read_rows(lines, self.name, self.columns, self.format, self.note)
 
     def _object(self, number: int, line: str) -> Row:
         place = f"line {number} of {self.name}"
@@ -141,12 +140,11 @@ class Source:
                         number += 1
                         self._add(batch, number, dict(zip(part.schema.names, cells, strict=True)))
                     yield batch
-        except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise InputError(f"cannot read {self.name} as Parquet: {error}") from None
 
 
 def _plain(arrow: Any, column: Any) -> list[Any]:
     if arrow.types.is_temporal(column.type):  # Python's own types would drop nanoseconds.
         column = column.cast("string")
-    cells: list[Any] = column.to_pylist()
-    return [None if x != x else x for x in cells] if arrow.types.is_floating(column.type) else cells
+    return list(column.to_pylist())

@@ -8,6 +8,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import IO, Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class Writer:
     def __init__(self, file: IO[bytes], example: Row, note: Callable[[str], None]) -> None:
         self.file, self.example, self.note = file, example, note
         self.columns: dict[str, str] = {}  # The input's, and what each is called here.
+        self._taken = set(example)
         self.started = False
 
     def expect(self, batch: Batch) -> None:
@@ -39,10 +41,9 @@ class Writer:
 
     def _admit(self, name: str, row: Row, place: str) -> str:
         free = name
-        while (
-            free in self.example or free in self.columns.values() or (free != name and free in row)
-        ):
+        while free in self._taken or (free != name and free in row):
             free = f"input_{free}"
+        self._taken.add(free)
         if free != name:
             self.note(f"the input's column {name!r} is kept as {free!r}")
         return free
@@ -148,43 +149,50 @@ class ParquetWriter(FixedColumns):
 
     def expect(self, batch: Batch) -> None:
         super().expect(batch)
-        if not batch.rows:
-            return
-        try:
+        with self._fitting(batch):
             schemas = [self._schema, self._table(batch).schema]
             schema = self._arrow.unify_schemas(schemas, promote_options="permissive")
             if self.started and schema != self._schema:
                 raise ValueError("a column's type changed after it was written")
-        except (self._arrow.ArrowException, ValueError, OverflowError) as error:
-            raise InputError(
-                f"the rows from {batch.place(0)} on do not fit in Parquet's typed columns "
-                f"({error}); write JSON Lines"
-            ) from None
         self._schema = schema
+
+    def _write(self, batch: Batch, results: Results) -> None:
+        arrow = self._arrow
+        with self._fitting(batch):
+            table = self._table(batch, self._schema)
+            columns = {self.columns[name]: table[name] for name in table.column_names}
+            for name, values in results.items():
+                if isinstance(values, np.ndarray):
+                    width = values.shape[1]
+                    columns[name] = arrow.FixedSizeListArray.from_arrays(values.ravel(), width)
+                else:
+                    columns[name] = arrow.array(values, arrow.array([self.example[name]]).type)
+            table = arrow.table(columns)
+            self._writer = self._writer or arrow.parquet.ParquetWriter(self.file, table.schema)
+            self._writer.write_table(table)
+
+    def finish(self) -> None:
+        if self._writer:
+            self._writer.close()
 
     def _table(self, batch: Batch, schema: Any = None) -> Any:
         if batch.arrow is not None:
             return self._arrow.table(batch.arrow)
         columns = {name: [row.get(name) for row in batch.rows] for name in self.columns}
+        for name, cells in columns.items():
+            if {bool, float} <= set(map(type, cells)):  # Arrow would make 1.0 of true.
+                raise ValueError(f"{name!r} has both numbers and booleans")
         return self._arrow.table(columns, schema)
 
-    def _write(self, batch: Batch, results: Results) -> None:
-        arrow, table = self._arrow, self._table(batch, self._schema)
-        columns = {self.columns[name]: table[name] for name in table.column_names}
-        for name, values in results.items():
-            if isinstance(values, np.ndarray):
-                columns[name] = arrow.FixedSizeListArray.from_arrays(
-                    values.ravel(), values.shape[1]
-                )
-            else:
-                columns[name] = arrow.array(values, arrow.array([self.example[name]]).type)
-        table = arrow.table(columns)
-        self._writer = self._writer or arrow.parquet.ParquetWriter(self.file, table.schema)
-        self._writer.write_table(table)
-
-    def finish(self) -> None:
-        if self._writer:
-            self._writer.close()
+    @contextmanager
+    def _fitting(self, batch: Batch) -> Iterator[None]:
+        try:
+            yield
+        except (self._arrow.ArrowException, ValueError, OverflowError) as error:
+            rows = f"the rows from {batch.place(0)} on" if batch.rows else "the rows"
+            raise InputError(
+                f"{rows} do not fit in Parquet's typed columns ({error}); write JSON Lines"
+            ) from None
 
 
 WRITERS: dict[str, type[Writer]] = {
@@ -193,6 +201,7 @@ WRITERS: dict[str, type[Writer]] = {
     ".csv": CsvWriter,
     ".tsv": TsvWriter,
     ".parquet": ParquetWriter,
+    ".pq": ParquetWriter,
     ".npy": ArrayWriter,
 }
 
@@ -200,7 +209,10 @@ WRITERS: dict[str, type[Writer]] = {
 def as_json(value: Any) -> str:
     if isinstance(value, np.ndarray):  # The fewest digits that give each float32 back, and fast.
         return orjson.dumps(np.ascontiguousarray(value), option=orjson.OPT_SERIALIZE_NUMPY).decode()
-    return json.dumps(value, ensure_ascii=False, default=_spelt)
+    text = json.dumps(value, ensure_ascii=False, default=_spelt)
+    if not isinstance(value, str) and ("NaN" in text or "Infinity" in text):  # JSON has neither.
+        return json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False)
+    return text
 
 
 def _spelt(value: Any) -> str:

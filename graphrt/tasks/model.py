@@ -107,6 +107,8 @@ class Model:
             self.max_length,
             lower_case=checkpoint.sentence.lower_case,
         )
+        mask = self._tokenizer.roles.get("mask")
+        self.mask_token = None if mask is None else self._tokenizer.spell(mask)
         samples = self.samples() if self.precision != "f32" else []
         self.loader = Loader(self.precision, self.target, threads, samples)
         self._runner = Runner(checkpoint, self._tokenizer, self.loader)
@@ -164,10 +166,12 @@ class Model:
         items, finish = check_items(texts), partial(Classification.of, self.labels)
         return _like(texts, self._runner.map(self._head("classify"), items, finish))
 
-    def score(self, pairs: Iterable[Item]) -> Array:
+    def score(self, pairs: Iterable[Any]) -> Array:
         """A cross-encoder's float32 score for each pair."""
         self._heads.require("classify", self.checkpoint.name)
         prefix = embedding.choose_prompt(self.checkpoint.sentence, None, None)
+        if np.iterable(pairs) and not isinstance(pairs, str):  # CrossEncoder takes lists too.
+            pairs = [tuple(pair) if isinstance(pair, list) else pair for pair in pairs]
         items = prefixed(prefix, check_items(pairs))
         if single := [index for index, item in enumerate(items) if isinstance(item, str)]:
             raise InputError(f"item {single[0]} is one text; give a list of (query, document)")
