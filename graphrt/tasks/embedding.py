@@ -28,14 +28,21 @@ class Recipe:
     skips: bool = False  # Reads "skipped": how many leading tokens are left out of the pooling.
 
     @staticmethod
-    def declared(settings: SentenceSettings) -> Recipe:
-        return Recipe(settings.pooling, settings.modules[-1:] == (Normalize(),))
-
-
-def choose_pooling(settings: SentenceSettings, pooling: Any) -> tuple[str, ...]:
-    if pooling is not None and pooling not in POOLING_MODES:
-        raise InputError(f"pooling must be one of {', '.join(POOLING_MODES)}, not {pooling!r}")
-    return settings.pooling if pooling is None else (pooling,)
+    def chosen(
+        settings: SentenceSettings,
+        pooling: Any = None,
+        normalize: bool | None = None,
+        dimensions: int | None = None,
+        prompted: bool = False,
+    ) -> Recipe:
+        """None means what the checkpoint declares."""
+        if pooling is not None and pooling not in POOLING_MODES:
+            raise InputError(f"pooling must be one of {', '.join(POOLING_MODES)}, not {pooling!r}")
+        unit = settings.modules[-1:] == (Normalize(),) if normalize is None else bool(normalize)
+        # A checkpoint's own truncate_dim comes after its Normalize; a caller's cut comes before.
+        cuts = dimensions is not None or (bool(normalize) and settings.truncate_dim is not None)
+        modes = settings.pooling if pooling is None else (pooling,)
+        return Recipe(modes, unit, unit and cuts, prompted and not settings.include_prompt)
 
 
 def choose_prompt(settings: SentenceSettings, prompt: str | None, name: str | None) -> str:
@@ -50,7 +57,9 @@ def choose_prompt(settings: SentenceSettings, prompt: str | None, name: str | No
     return "" if name is None else settings.prompts[name]
 
 
-def check_dimensions(dimensions: Any, width: int) -> int:
+def choose_width(settings: SentenceSettings, dimensions: Any, width: int) -> int:
+    if dimensions is None:
+        return min(settings.truncate_dim or width, width)
     whole = isinstance(dimensions, int | np.integer) and not isinstance(dimensions, bool)
     if not whole or not 1 <= dimensions <= width:
         raise InputError(f"dimensions must be a whole number from 1 to {width}, not {dimensions!r}")

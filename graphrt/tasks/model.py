@@ -90,8 +90,8 @@ class Model:
         graph.output("hidden", hidden)
         graph.entry("encode", ["hidden"])
         self._embedder = Embedder(checkpoint.sentence.modules)
-        self._recipe = Recipe.declared(checkpoint.sentence)
-        graph.output("embedding", self._embedder.build(graph, hidden, self._recipe))
+        declared = Recipe.chosen(checkpoint.sentence)
+        graph.output("embedding", self._embedder.build(graph, hidden, declared))
         graph.entry("embed", ["embedding"])
         self._heads = Heads(graph, architecture, cfg, w)
         self.labels = self._heads.labels
@@ -129,21 +129,10 @@ class Model:
         """float32 [texts, width]. None means what sentence-transformers does with this model."""
         settings, items = self.checkpoint.sentence, check_items(texts)
         prefix = embedding.choose_prompt(settings, prompt, prompt_name)
-        # A checkpoint's own truncate_dim comes after its Normalize; a caller's cut comes before.
-        asked = normalize is not None or dimensions is not None
-        dimensions = settings.truncate_dim if dimensions is None else dimensions
-        normalize = self._recipe.normalize if normalize is None else bool(normalize)
-        recipe = Recipe(
-            embedding.choose_pooling(settings, pooling),
-            normalize,
-            cuts=normalize and asked and dimensions is not None,
-            skips=bool(prefix) and not settings.include_prompt,
-        )
+        recipe = Recipe.chosen(settings, pooling, normalize, dimensions, prompted=bool(prefix))
         program = self._program(recipe, lambda: self._embedding_graph(recipe))
         width = fixed(program.signature.outputs["embedding"].shape[-1])
-        if dimensions is not None:
-            own = dimensions is settings.truncate_dim
-            width = embedding.check_dimensions(min(dimensions, width) if own else dimensions, width)
+        width = embedding.choose_width(settings, dimensions, width)
         skipped = self._tokenizer.prompt_length(prefix) if recipe.skips else 0
         options = {"dimensions": [width], "skipped": [skipped]}
         vectors = np.empty((len(items), width), np.float32)
