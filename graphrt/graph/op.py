@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
@@ -148,7 +149,9 @@ def op(name: str, version: int | None = 1) -> Callable[[OpType], OpType]:
 
     def register(cls: OpType) -> OpType:
         cls.name, cls.version = name, version
-        REGISTRY[name] = dataclasses.dataclass(frozen=True)(cls)
+        # Making a dataclass is slow enough to show at start-up, and most ops add no attribute.
+        inherits_all = len(cls.__bases__) == 1 and not inspect.get_annotations(cls)
+        REGISTRY[name] = cls if inherits_all else dataclasses.dataclass(frozen=True)(cls)
         return cls
 
     return register
