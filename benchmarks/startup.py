@@ -60,34 +60,42 @@ def start(script: str, arguments: list, cache: str) -> tuple[float, float]:
     return elapsed, int(line) / 1024
 
 
-def measure(entrant: str, paths: tuple, text: str, runs: int) -> dict:
-    engine, precision, *empty = entrant.split("-")
-    samples = []
+def measure(entrants: list[str], paths: tuple, text: str, runs: int) -> dict[str, dict]:
+    """Entrants take turns, so that a drift in the machine's speed falls on all alike."""
+    samples: dict[str, list] = {entrant: [] for entrant in entrants}
     with tempfile.TemporaryDirectory() as warm:
-        for _ in range(runs + 1):  # The first run fills the caches, and is not counted.
-            with tempfile.TemporaryDirectory() as fresh:
-                cache = fresh if empty else warm
-                samples.append(start(SCRIPTS[engine], [*paths, precision, text], cache))
-    seconds, mib = map(statistics.median, zip(*samples[1:], strict=True))
-    return {"seconds": seconds, "mib": mib}
+        for _ in range(runs + 1):  # The first round fills the caches, and is not counted.
+            for entrant in entrants:
+                engine, precision, *empty = entrant.split("-")
+                with tempfile.TemporaryDirectory() as fresh:
+                    arguments, cache = [*paths, precision, text], fresh if empty else warm
+                    samples[entrant].append(start(SCRIPTS[engine], arguments, cache))
+    return {
+        entrant: dict(
+            zip(
+                ("seconds", "mib"),
+                map(statistics.median, zip(*taken[1:], strict=True)),
+                strict=True,
+            )
+        )
+        for entrant, taken in samples.items()
+    }
 
 
 def main() -> None:
     parser = c.options(__doc__)
     parser.add_argument("model", help="a hub name")
     parser.add_argument("--only", type=c.names, default=ENTRANTS, help=",".join(ENTRANTS))
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=9)
     args = c.begin(parser)
     paths = c.checkpoint(args.model), c.converted(args.model, args.data)
     text = c.column(args.data / "squad.jsonl", "question")[0]
     title = f"New process to first vector, {args.model}, median of {args.runs}"
     c.table(title, ["", "Seconds", "Peak MiB"])
-    results = {}
-    for entrant in args.only:
+    results = measure(args.only, paths, text, args.runs)
+    for entrant, r in results.items():
         name = label(entrant).replace("-empty", ", empty cache")
-        if r := c.attempt(name, measure, entrant, paths, text, args.runs):
-            results[entrant] = r
-            c.row(name, f"{r['seconds']:.3f}", f"{r['mib']:.0f}")
+        c.row(name, f"{r['seconds']:.3f}", f"{r['mib']:.0f}")
     c.finish(args, model=args.model, results=results)
 
 
