@@ -33,7 +33,10 @@ class Tokenizer:
         self._excerpts = Excerpts(self._pipeline)
         self._plain = PlainWords.of(self._pipeline)
         self._first_size = min(_CHARACTERS_PER_TOKEN * (max_length + MARGIN), READ_LIMIT)
-        self.max_length, self.roles = max_length, self._pipeline.roles
+        self.max_length, self._mask = max_length, self._pipeline.roles.get("mask")
+        self.mask_token: str | None = (
+            None if self._mask is None else self._backend.id_to_token(self._mask)
+        )
         self.spans = SpanFinder(self._pipeline)
         self.vocabulary_size: int = self._backend.get_vocab_size()
         self._room(texts=1)
@@ -60,9 +63,8 @@ class Tokenizer:
         ids = self.encode(prompt).ids if prompt else []
         return len(ids) - (ids[-1] in self._pipeline.special_ids) if ids else 0
 
-    def spell(self, token: int) -> str:
-        """A token as the vocabulary has it."""
-        return str(self._backend.id_to_token(token))
+    def mask_places(self, encoded: Encoded) -> list[int]:
+        return [place for place, token in enumerate(encoded.ids) if token == self._mask]
 
     def decode(self, token: int) -> str:
         return str(self._backend.decode([token], skip_special_tokens=False))

@@ -21,14 +21,14 @@ class Filling:
 
 
 class Filler:
-    def __init__(self, tokenizer: Tokenizer, top_k: int = 1) -> None:
-        if "mask" not in tokenizer.roles:
+    def __init__(self, tokenizer: Tokenizer, top_k: int) -> None:
+        if tokenizer.mask_token is None:
             raise ModelError("the model's tokenizer_config.json names no mask_token")
-        self._tokenizer, self._top_k, self._mask = tokenizer, top_k, tokenizer.roles["mask"]
+        self._tokenizer, self._top_k, self._spelt = tokenizer, top_k, tokenizer.mask_token
 
     def inputs(self, item: Item, encoded: Encoded) -> Inputs:
-        places = [place for place, token in enumerate(encoded.ids) if token == self._mask]
-        spelt, texts = self._tokenizer.spell(self._mask), [item] if isinstance(item, str) else item
+        places, spelt = self._tokenizer.mask_places(encoded), self._spelt
+        texts = [item] if isinstance(item, str) else item
         if encoded.cut and len(places) < sum(text.count(spelt) for text in texts):
             raise InputError(
                 f"a {spelt} lies beyond max_length, {len(encoded.ids)} tokens; shorten the text"

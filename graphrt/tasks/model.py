@@ -107,8 +107,7 @@ class Model:
             self.max_length,
             lower_case=checkpoint.sentence.lower_case,
         )
-        mask = self._tokenizer.roles.get("mask")
-        self.mask_token = None if mask is None else self._tokenizer.spell(mask)
+        self.mask_token = self._tokenizer.mask_token
         samples = self.samples() if self.precision != "f32" else []
         self.loader = Loader(self.precision, self.target, threads, samples)
         self._runner = Runner(checkpoint, self._tokenizer, self.loader)
@@ -247,19 +246,17 @@ class Model:
 
     def inputs(self, texts: Texts) -> list[Inputs]:
         """What `graph` takes for each text."""
-        return [self._with_masks(x) for x in self._runner.tokenize(check_items(texts))]
+        encoded = self._runner.tokenize(check_items(texts))
+        return [self._with_masks(each, self._tokenizer.mask_places(each)) for each in encoded]
 
     def samples(self) -> list[Inputs]:
         """What `graph` takes for a few hundred tokens of built-in text."""
         encoded = (each for each in map(self._tokenizer.encode, SAMPLE_TEXTS) if each.ids)
         return [self._with_masks(each, range(0, len(each.ids), 3)) for each in encoded]
 
-    def _with_masks(self, encoded: Encoded, places: Iterable[int] | None = None) -> Inputs:
-        if "masks" not in self.graph.inputs:
-            return inputs_of(encoded)
-        mask = self._tokenizer.roles.get("mask")
-        found = (place for place, token in enumerate(encoded.ids) if token == mask)
-        return {**inputs_of(encoded), "masks": list(found if places is None else places)}
+    def _with_masks(self, encoded: Encoded, places: Iterable[int]) -> Inputs:
+        masks = {"masks": list(places)} if "masks" in self.graph.inputs else {}
+        return {**inputs_of(encoded), **masks}
 
     def _scoring_graph(self) -> Graph:
         scores = ranking.relevance(self.checkpoint, self._heads.logits["classify"])
