@@ -12,6 +12,7 @@ from graphrt.models.builder import Tokens, architecture
 from graphrt.ops.kinds import Elementwise, RowOp
 from graphrt.runtime.loader import compile
 from graphrt.runtime.program import Program
+from graphrt.shipping import convert
 from graphrt.tasks.answering import Answer
 from graphrt.tasks.classification import Classification
 from graphrt.tasks.filling import Filling
@@ -23,5 +24,5 @@ __all__ = [
     "Answer", "Classification", "Config", "Elementwise", "Entity", "Error", "Filling", "Graph",
     "GraphError", "InputError", "Model", "ModelError", "Program", "Ranked", "RowOp", "Tensor",
     "Tokens", "TruncationWarning", "Type", "Weights", "architecture", "blocks", "compile",
-    "inspect", "interpret", "load", "op", "ops",
+    "convert", "inspect", "interpret", "load", "op", "ops",
 ]  # fmt: skip

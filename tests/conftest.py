@@ -1,5 +1,6 @@
 import io
 import os
+import signal
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ from graphrt.cli.main import main
 from graphrt.simd.targets import host_targets
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
 
 
 @pytest.fixture(scope="session", autouse=True)

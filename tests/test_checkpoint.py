@@ -21,6 +21,7 @@ from graphrt.errors import ModelError
 from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.sentence import POOLING_MODES, Dense, Normalize, SentenceSettings
 from graphrt.formats.tensors import Tensors
+from graphrt.tasks.blueprint import Blueprint
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -30,7 +31,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="Windows locks mapped
 
 
 def sentence(name):
-    return Checkpoint.open(MODELS / name).sentence
+    return Checkpoint.read(MODELS / name).sentence
 
 
 def modules(*kinds):
@@ -47,7 +48,7 @@ def modules(*kinds):
 def test_tensors_are_read_only_views_of_what_was_saved(name, dtype):
     files = (MODELS / name).glob("*.safetensors")
     expected = {key: array for file in files for key, array in load_file(file).items()}
-    tensors = Tensors(MODELS / name)
+    tensors = Tensors.read(MODELS / name)
     assert tensors.keys() == expected.keys()
     for key, stored in tensors.items():
         np.testing.assert_array_equal(stored.array, expected[key], strict=True)
@@ -57,13 +58,13 @@ def test_tensors_are_read_only_views_of_what_was_saved(name, dtype):
 
 
 def test_bf16_comes_as_its_bits():
-    array, dtype, _ = Tensors(MODELS / "bert-bf16")["embeddings.LayerNorm.weight"]
+    array, dtype, _ = Tensors.read(MODELS / "bert-bf16")["embeddings.LayerNorm.weight"]
     assert (dtype, array.dtype) == ("bf16", np.uint16)
     assert (array.astype(np.uint32) << 16).view(np.float32).mean() == pytest.approx(1, abs=0.2)
 
 
 def test_gamma_and_beta_have_their_modern_names():
-    tensors = Tensors(MODELS / "bert-classifier")
+    tensors = Tensors.read(MODELS / "bert-classifier")
     saved = load_file(MODELS / "bert-classifier" / WEIGHTS)
     norm = "bert.embeddings.LayerNorm"
     np.testing.assert_array_equal(tensors[f"{norm}.weight"].array, saved[f"{norm}.gamma"])
@@ -73,13 +74,13 @@ def test_gamma_and_beta_have_their_modern_names():
 def test_tied_tensors_resolve(tmp_path):
     metadata = {"format": "pt", "decoder.weight": "table.weight"}
     save_file({"table.weight": np.eye(3, dtype=np.float32)}, tmp_path / WEIGHTS, metadata)
-    tensors = Tensors(tmp_path)
+    tensors = Tensors.read(tmp_path)
     assert set(tensors) == {"table.weight", "decoder.weight"}
     np.testing.assert_array_equal(tensors["decoder.weight"].array, np.eye(3))
 
 
 def test_missing_and_integer_tensors_fail_only_when_asked_for():
-    tensors = Tensors(MODELS / "bert-classifier")
+    tensors = Tensors.read(MODELS / "bert-classifier")
     assert tensors.get("absent.weight") is None
     with pytest.raises(ModelError, match=r"^the weights .* no tensor absent\.weight"):
         tensors["absent.weight"]
@@ -91,7 +92,7 @@ def test_missing_and_integer_tensors_fail_only_when_asked_for():
 def test_a_cut_file_is_named(kept, tmp_path):
     (tmp_path / WEIGHTS).write_bytes((MODELS / "bert" / WEIGHTS).read_bytes()[:kept])
     with pytest.raises(ModelError, match=r"model\.safetensors .* again"):
-        Tensors(tmp_path)
+        Tensors.read(tmp_path)
 
 
 @posix_only
@@ -99,21 +100,21 @@ def test_a_cut_file_is_named(kept, tmp_path):
 @pytest.mark.parametrize("kept", [100, None], ids=["truncated", "rewritten"])
 def test_verify_notices_changes_in_place(file, kept, tmp_path):
     folder = shutil.copytree(MODELS / "sentence-dense", tmp_path / "model")
-    checkpoint = Checkpoint.open(folder)
-    checkpoint.verify()
+    blueprint = Blueprint.open(folder)
+    blueprint.verify()
     (folder / file).write_bytes((folder / file).read_bytes()[:kept])
     with pytest.raises(ModelError, match=f"{file} was changed"):
-        checkpoint.verify()
+        blueprint.verify()
 
 
 @posix_only
 def test_replacing_or_deleting_files_is_harmless(tmp_path):
     folder = shutil.copytree(MODELS / "bert", tmp_path / "model")
-    checkpoint = Checkpoint.open(folder)
+    checkpoint = Checkpoint.read(folder)
     (folder / "config.json").replace(folder / WEIGHTS)
-    checkpoint.verify()
+    checkpoint.files[0].verify()
     shutil.rmtree(folder)
-    checkpoint.verify()
+    checkpoint.files[0].verify()
     expected = load_file(MODELS / "bert" / WEIGHTS)["pooler.dense.bias"]
     np.testing.assert_array_equal(checkpoint.tensors["pooler.dense.bias"].array, expected)
 
@@ -123,13 +124,13 @@ def test_repeated_loads_leak_no_descriptors():
     gc.collect()
     before = len(list(Path("/dev/fd").iterdir()))
     for _ in range(20):
-        dict(Checkpoint.open(MODELS / "bert-sharded").tensors)
+        dict(Checkpoint.read(MODELS / "bert-sharded").tensors)
     assert len(list(Path("/dev/fd").iterdir())) == before
 
 
 def test_a_plain_folder_is_mean_pooled():
-    checkpoint = Checkpoint.open(str(MODELS / "bert"))
-    assert (checkpoint.name, checkpoint.config["model_type"]) == (str(MODELS / "bert"), "bert")
+    checkpoint = Checkpoint.read(MODELS / "bert")
+    assert checkpoint.settings.values["model_type"] == "bert"
     assert (checkpoint.sentence.pooling, checkpoint.sentence.modules) == (("mean",), ())
 
 
@@ -143,9 +144,9 @@ def test_the_old_layout():
     assert sentence("sentence-old") == SentenceSettings(
         MODELS / "sentence-old", modules=(Normalize(),), max_length=24
     )
-    checkpoint = Checkpoint.open(MODELS / "sentence-old-dense")
+    checkpoint = Checkpoint.read(MODELS / "sentence-old-dense")
     settings = checkpoint.sentence
-    assert checkpoint.folder == MODELS / "sentence-old-dense" / "0_Transformer"
+    assert checkpoint.settings.path.parent == MODELS / "sentence-old-dense" / "0_Transformer"
     assert (settings.pooling, settings.lower_case, settings.max_length) == (POOLING_MODES, True, 32)
     assert settings.modules[0].activation == "tanh"
     assert settings.modules[0].tensors["linear.weight"].array.shape == (20, 96)
@@ -154,7 +155,7 @@ def test_the_old_layout():
 def test_options_named_after_the_architecture_are_found(tmp_path):
     changes = {OPTIONS: None, "sentence_roberta_config.json": {"max_seq_length": 9}}
     folder = copy_with_changes(MODELS / "sentence-old", tmp_path / "model", changes)
-    assert Checkpoint.open(folder).sentence.max_length == 9
+    assert Checkpoint.read(folder).sentence.max_length == 9
 
 
 def test_the_new_layout():
@@ -218,7 +219,7 @@ def test_the_new_layout():
 )
 def test_what_cannot_be_computed_is_refused(model, changes, cause, tmp_path):
     with pytest.raises(ModelError, match=cause) as raised:
-        Checkpoint.open(copy_with_changes(MODELS / model, tmp_path / "model", changes))
+        Checkpoint.read(copy_with_changes(MODELS / model, tmp_path / "model", changes))
     assert "\n" not in str(raised.value)
 
 
@@ -253,7 +254,7 @@ def test_a_damaged_pickle_gives_an_error_or_tensors_inside_its_file(tmp_path, na
         path.unlink()
         path.write_bytes(damaged)
         try:
-            tensors = Tensors(folder)
+            tensors = Tensors.read(folder)
             assert all(tensors[x].array.nbytes <= len(whole) for x in tensors if "_ids" not in x)
         except rt.ModelError:
             refused += 1

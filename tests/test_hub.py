@@ -108,8 +108,7 @@ def test_a_cached_model_needs_neither_the_network_nor_the_client(hub):
     assert locate(NAME) == locate(NAME, COMMIT) == folder
     assert not hub.requests
     script = (
-        "import sys; sys.modules['huggingface_hub'] = None\n"
-        f"from graphrt.formats.checkpoint import Checkpoint; Checkpoint.open({NAME!r})"
+        f"import sys; sys.modules['huggingface_hub'] = None\nimport graphrt; graphrt.load({NAME!r})"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -124,9 +123,9 @@ def test_a_partly_cached_model_is_completed_or_refused(hub, listed, tmp_path, mo
         snapshot_download(NAME, allow_patterns=plain, cache_dir=tmp_path)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="nor fully cached"):
-        Checkpoint.open(NAME)
+        Checkpoint.read(locate(NAME))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    assert Checkpoint.open(NAME).sentence.pooling == ("max",)
+    assert Checkpoint.read(locate(NAME)).sentence.pooling == ("max",)
 
 
 def test_a_cut_cached_file_is_named_with_a_remedy_that_works(hub):
@@ -165,8 +164,7 @@ def test_local_paths_never_reach_the_hub(hub, monkeypatch):
     monkeypatch.chdir(MODELS)
     assert locate("bert").samefile(MODELS / "bert")
     assert locate("bert").is_absolute()
-    with pytest.raises(ModelError, match="is a file"):
-        locate("bert/config.json")
+    assert locate("bert/config.json").is_file()
     for missing in ("./absent", "a/b/c", "nul\0", Path("absent")):
         with pytest.raises(ModelError, match="no folder"):
             locate(missing)
@@ -178,5 +176,5 @@ def test_local_paths_never_reach_the_hub(hub, monkeypatch):
 
 @pytest.mark.hub
 def test_a_real_model_comes_with_its_modules():
-    sentence = Checkpoint.open("sentence-transformers/all-MiniLM-L6-v2").sentence
+    sentence = Checkpoint.read(locate("sentence-transformers/all-MiniLM-L6-v2")).sentence
     assert (sentence.pooling, len(sentence.modules), sentence.max_length) == (("mean",), 1, 256)

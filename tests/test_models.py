@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from fixtures import HUB_MODELS, MODELS, TEXTS, TINY_MODELS, reference
 from safetensors.numpy import load_file, save_file
+from thinning import EXHAUSTIVE, combinations, on_targets
 
 import graphrt as rt
 
@@ -74,7 +75,7 @@ def test_prompts_match_the_reference(name, precision):
         )
 
 
-@pytest.mark.parametrize("precision", CLOSE)
+@pytest.mark.parametrize("precision", CLOSE if EXHAUSTIVE else ["int16"])
 def test_embedding_options(precision):
     wanted = reference("bert")
     model, text, hidden = (
@@ -104,7 +105,7 @@ def test_embedding_options(precision):
             model.embed(text, **options)
 
 
-@pytest.mark.parametrize("precision", CLOSE)
+@pytest.mark.parametrize(("target", "precision"), on_targets(CLOSE), indirect=["target"])
 def test_results_are_bit_identical_alone_in_any_batch_and_on_any_threads(target, precision):
     texts = [" ".join(TEXTS[n % len(TEXTS)].split()[n % 3 :]) for n in range(60)]
     model = rt.load(MODELS / "bert-classifier", precision=precision, threads=1)
@@ -116,20 +117,19 @@ def test_results_are_bit_identical_alone_in_any_batch_and_on_any_threads(target,
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", HUB_MODELS)
-def test_hub_models_match_the_reference(name):
-    wanted = reference(name)
-    for precision, mean, worst in [("f32", 1e-9, 1e-9), ("auto", 1e-6, 5e-5), ("int8", 3e-4, 5e-3)]:
-        model = rt.load(name, precision=precision)
-        assert model.tokenize(wanted.items) == wanted.ids
-        error = stray([h.mean(0) for h in model.hidden_states(wanted.items)], wanted.pooled)
-        assert error.mean() < mean and error.max() < worst
-        vectors = model.embed(wanted.texts)
-        assert stray(vectors, wanted.embeddings).max() < worst
-        np.testing.assert_array_equal(vectors[1], model.embed(wanted.texts[1]))
-        if model.labels:
-            scores = [list(result.scores.values()) for result in model.classify(wanted.items)]
-            np.testing.assert_allclose(scores, wanted.scores, atol=worst**0.5)
+@pytest.mark.parametrize(("name", "precision"), combinations(HUB_MODELS, ["int8", "f32", "auto"]))
+def test_hub_models_match_the_reference(name, precision):
+    mean, worst = {"f32": (1e-9, 1e-9), "auto": (1e-6, 5e-5), "int8": (3e-4, 5e-3)}[precision]
+    wanted, model = reference(name), rt.load(name, precision=precision)
+    assert model.tokenize(wanted.items) == wanted.ids
+    error = stray([h.mean(0) for h in model.hidden_states(wanted.items)], wanted.pooled)
+    assert error.mean() < mean and error.max() < worst
+    vectors = model.embed(wanted.texts)
+    assert stray(vectors, wanted.embeddings).max() < worst
+    np.testing.assert_array_equal(vectors[1], model.embed(wanted.texts[1]))
+    if model.labels:
+        scores = [list(result.scores.values()) for result in model.classify(wanted.items)]
+        np.testing.assert_allclose(scores, wanted.scores, atol=worst**0.5)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 from fixtures import MODELS
 from tokenizers import AddedToken
 
+from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.hub import locate
 from graphrt.formats.plain_words import PlainWords
-from graphrt.formats.tokenizer_files import read_pipeline
 
 COMMON = ["the", "The", "CAT", "playing", "unaffable", "42", "a" * 101, "##ing", "don't", "U.S."]
 RARE = [*"éİΣςKß中文—“…\u0301\u0338\u00a0\u200b\ufffd\u2028😀\x00\x0b\x7f", "[SEP]", "[sep]"]
@@ -24,7 +24,7 @@ RARE = [*"éİΣςKß中文—“…\u0301\u0338\u00a0\u200b\ufffd\u2028😀\x00
     ],
 )
 def test_ids_equal_the_librarys(model):
-    pipeline = read_pipeline(locate(model), "bert", lower_case=False)
+    pipeline = Checkpoint.read(locate(model)).pipeline()
     plain, rng, taken = PlainWords.of(pipeline), random.Random(0), 0
     pieces = COMMON * 12 + [" "] * 150 + list(string.punctuation + "\t\n\r") + RARE
     for _ in range(3000):
@@ -36,7 +36,7 @@ def test_ids_equal_the_librarys(model):
 
 
 def test_lowering_does_not_spell_a_case_sensitive_added_token():
-    pipeline = read_pipeline(MODELS / "bert", "bert", lower_case=False)
+    pipeline = Checkpoint.read(MODELS / "bert").pipeline()
     pipeline.backend.add_tokens([AddedToken("covid", normalized=False)])
     text = "the news about COVID’s spread was everywhere last year"
     assert PlainWords.of(pipeline).encode(text) in (None, pipeline.backend.encode(text).ids)

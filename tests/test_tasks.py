@@ -147,7 +147,7 @@ def test_tagging_takes_memory_in_proportion_to_the_text():
         ("bert.fill_mask", lambda m: m.fill_mask("[MASK]", top_k=0), "top_k"),
         ("albert.classify", lambda m: m.rerank("a", ["b"]), "gives 3 scores"),
         ("albert.classify", lambda m: m.rerank(None, ["b"]), "the query must be a text"),
-        ("albert.classify", lambda m: m.score(["a"]), "item 0 is one text"),
+        ("../models/cross-encoder", lambda m: m.score(["a"]), "item 0 is one text"),
     ],
 )
 def test_what_cannot_be_done_is_named(name, call, message):

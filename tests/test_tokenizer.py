@@ -16,7 +16,10 @@ from tokenizers import normalizers, pre_tokenizers
 from graphrt.errors import InputError, ModelError
 from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.excerpts import BLANK, LETTER
-from graphrt.formats.tokenizer import Tokenizer, declared_length
+from graphrt.formats.hub import locate
+from graphrt.formats.settings import Settings
+from graphrt.formats.tokenizer import Tokenizer
+from graphrt.formats.tokenizer_files import declared_length, read_pipeline
 
 RECORDED = json.loads((REFERENCES / "tokenizers.json").read_text(encoding="utf-8"))
 VARIANTS = RECORDED["variants"]
@@ -26,9 +29,7 @@ HUGE = 10_000_000
 
 
 def load(model, max_length=24):
-    checkpoint = Checkpoint.open(model)
-    model_type, lower_case = checkpoint.config["model_type"], checkpoint.sentence.lower_case
-    return Tokenizer(checkpoint.folder, model_type, max_length, lower_case=lower_case)
+    return Tokenizer(Checkpoint.read(locate(model)).pipeline(), max_length)
 
 
 def variant_folder(name, tmp_path):
@@ -75,7 +76,7 @@ def test_a_limit_must_leave_room_for_each_text():
 
 
 def test_vocabulary_size_counts_added_tokens(tmp_path):
-    rows = Checkpoint.open(MODELS / "bert-classifier").config["vocab_size"]
+    rows = Checkpoint.read(MODELS / "bert-classifier").settings.values["vocab_size"]
     assert load(MODELS / "bert-classifier").vocabulary_size == rows
     assert load(variant_folder("added_tokens.json", tmp_path)).vocabulary_size == rows + 2
 
@@ -83,7 +84,8 @@ def test_vocabulary_size_counts_added_tokens(tmp_path):
 def test_an_unknown_architecture_uses_tokenizer_json_as_it_is(tmp_path):
     folder = copy_with_changes(MODELS / "bert", tmp_path / "model", {CONFIG: None})
     expected = reference("bert")
-    encoded = Tokenizer(folder, "my-model", expected.max_length).encode(expected.items[-1])
+    pipeline = read_pipeline(Settings(folder / "config.json", {"model_type": "my-model"}))
+    encoded = Tokenizer(pipeline, expected.max_length).encode(expected.items[-1])
     assert (encoded.ids, encoded.segments) == (expected.ids[-1], expected.segments[-1])
 
 
@@ -158,9 +160,10 @@ def test_threads_share_a_tokenizer():
 
 FORKING = """
 import os, pathlib, signal, sys
+from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.tokenizer import Tokenizer
 environment = dict(os.environ)
-tokenizer = Tokenizer(pathlib.Path(sys.argv[1]), "bert", 24)
+tokenizer = Tokenizer(Checkpoint.read(pathlib.Path(sys.argv[1])).pipeline(), 24)
 items = ["the cat", ("the cat " * 999, "a film")]
 before = list(map(tokenizer.encode, items))
 if os.fork() == 0:

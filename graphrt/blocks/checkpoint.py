@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphrt.errors import ModelError
+from graphrt.formats.mapped import Stored
 from graphrt.formats.settings import Settings
-from graphrt.formats.tensors import MissingTensorError, Stored
+from graphrt.formats.tensors import MissingTensorError
 from graphrt.graph.sizes import Shape, spell
-from graphrt.graph.sources import Constant
 from graphrt.graph.tensor import Tensor
-from graphrt.ops.numbers import Widen
+from graphrt.ops.encoded import weights
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Config:
 
     def section(self, key: str) -> Config:
         """The settings inside a setting; none if it is absent."""
-        return Config(Settings(self.settings.path, self.settings.get(key, dict, {})))
+        return Config(self.settings.section(key))
 
     def require(self, key: str, supported: object) -> None:
         """Refuse a config that asks for something that the builder does not do."""
@@ -109,8 +109,7 @@ class Weights:
         if (stored_name := self._names.get(self._path + name)) is None:
             raise self._missing(self._path + name)
         if stored_name not in self._made:
-            stored = Constant(stored_name, *self._tensors[stored_name])()
-            self._made[stored_name] = stored if stored.dtype == "f32" else Widen()(stored)
+            self._made[stored_name] = weights(stored_name, *self._tensors[stored_name])
         tensor = self._made[stored_name]
         if shape is not None and tensor.shape != tuple(shape):
             raise ModelError(

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import re
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import click
 
 from graphrt.cli.options import Opener, check_suffix, is_stdout
+from graphrt.cli.progress import progress
 from graphrt.cli.texts import Texts
 from graphrt.errors import Error, TruncationWarning
 from graphrt.files import replacing
@@ -22,11 +22,7 @@ from graphrt.tables.batch import Batch, Row
 from graphrt.tables.writing import WRITERS, JsonWriter, Results, TextWriter, Writer
 from graphrt.tasks.model import Model
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
-
 Done = Iterable[tuple[Batch, Results]]
-_FIRST_REPORT, _REPORT_EVERY = 2, 10  # In seconds, when no terminal is watching.
 
 
 @dataclass
@@ -90,7 +86,7 @@ def _survey(job: Job, model: Model, texts: Texts, writer: Writer) -> int:
 def _computed(job: Job, model: Model, texts: Texts, total: int | None, scrolls: bool) -> Done:
     done = cut = 0
     empty, first_empty = 0, ""
-    with _progress(total, scrolls) as report:
+    with progress("rows", scrolls) as report:
         for batch in texts.batches():
             with warnings.catch_warnings(record=True) as caught, _placing(batch):
                 warnings.simplefilter("always", TruncationWarning)
@@ -99,7 +95,7 @@ def _computed(job: Job, model: Model, texts: Texts, total: int | None, scrolls: 
             if blanks := [n for n, row in enumerate(batch.texts) if not all(map(str.strip, row))]:
                 empty, first_empty = empty + len(blanks), first_empty or batch.place(blanks[0])
             yield batch, results
-            report(done := done + len(batch.rows))
+            report(done := done + len(batch.rows), total)
     if not done:
         texts.note("there are no texts")
         yield Batch(""), job.compute(model, Batch(""))
@@ -117,44 +113,3 @@ def _placing(batch: Batch) -> Iterator[None]:
     except Error as error:
         message = re.sub(r"\bitem (\d+)", lambda n: batch.place(int(n[1])), str(error), count=1)
         raise type(error)(message) from None
-
-
-@contextmanager
-def _progress(total: int | None, scrolls: bool) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and otherwise a line now and then. Short runs show neither."""
-    began, due = time.monotonic(), float(_FIRST_REPORT)
-    bar: Progress | None = None
-    # Results that scroll past on the same terminal would tear a bar.
-    watched = sys.stderr.isatty() and not scrolls
-
-    def report(done: int) -> None:
-        nonlocal due, bar
-        elapsed = time.monotonic() - began
-        if watched and (bar or done != total):
-            bar = bar or _bar(total)
-            bar.update(bar.task_ids[0], completed=done)
-        elif elapsed >= due and done != total:
-            due, whole = elapsed + _REPORT_EVERY, f" of {total:,}" if total else ""
-            click.echo(f"graphrt: {done:,}{whole} rows, {done / elapsed:,.0f} a second", err=True)
-
-    try:
-        yield report
-    finally:
-        if bar:
-            bar.stop()
-
-
-def _bar(total: int | None) -> Progress:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        "rows",
-        TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
-    bar.add_task("", total=total)
-    bar.start()
-    return bar

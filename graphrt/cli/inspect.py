@@ -18,10 +18,12 @@ from graphrt.cli.options import (
     writing,
 )
 from graphrt.cli.texts import Texts, with_texts
+from graphrt.drawing.boxes import printable
 from graphrt.explain import FORMATS, inspect
 from graphrt.graph.graph import Graph
-from graphrt.graph.sources import Stored
+from graphrt.graph.sizes import product
 from graphrt.models.builder import run_builder_file
+from graphrt.ops.encoded import leaves
 
 if TYPE_CHECKING:
     from graphrt.explain.inspection import Inspection
@@ -33,19 +35,24 @@ if TYPE_CHECKING:
 def info(open_model: Opener, as_json: bool) -> None:
     """Describe a model, and how it would run here."""
     model = open_model()
-    stored = [node.op for node in model.graph.nodes() if isinstance(node.op, Stored)]
+    blueprint, weights = model.blueprint, leaves(model.graph)
     facts = {
-        "model": model.checkpoint.name,
-        "folder": str(model.checkpoint.folder),
-        "architecture": model.checkpoint.config["model_type"],
-        "parameters": sum(op.array.size for op in stored),
-        "weight_types": sorted({op.dtype for op in stored}),
+        "model": blueprint.name,
+        "path": str(blueprint.path),
+        "format": blueprint.format,
+        "bytes": blueprint.size,
+        "architecture": blueprint.usage.architecture,
+        "parameters": sum(product(tensor.shape) for tensor in weights),
+        "weight_types": sorted({dtype for _, dtype in weights.values()}),
+        "vocabulary": blueprint.pipeline.backend.get_vocab_size(),
+        "lowercase": blueprint.pipeline.lowers,
         "width": model.graph.outputs["hidden"].shape[-1],
         "max_length": model.max_length,
         "entries": list(model.graph.entries),
         "labels": model.labels,
-        "unused": sorted(set(model.checkpoint.tensors) - {op.label for op in stored}),
-        "pooling": list(model.checkpoint.sentence.pooling),
+        "unused": blueprint.unused,
+        "pooling": list(blueprint.usage.pooling),
+        "normalize": blueprint.usage.normalize,
         "precision": model.precision,
         "target": model.target.name,
         "threads": model.threads,
@@ -54,7 +61,8 @@ def info(open_model: Opener, as_json: bool) -> None:
         click.echo(json.dumps(facts))
         return
     for name, fact in facts.items():
-        click.echo(f"{name:14}{', '.join(fact) or '-' if isinstance(fact, list) else fact}")
+        shown = ", ".join(fact) or "-" if isinstance(fact, list) else str(fact)
+        click.echo(f"{name:14}{printable(shown)}")
 
 
 entry_option = click.option(

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from graphrt.cli import cache, inspect, tasks
+from graphrt.cli import cache, inspect, shipping, tasks
 from graphrt.errors import Error
 
 
@@ -21,6 +21,7 @@ def graphrt() -> None:
 
 for command in (*tasks.COMMANDS, inspect.info, inspect.graph, inspect.profile, inspect.check):
     graphrt.add_command(command)
+graphrt.add_command(shipping.convert)
 graphrt.add_command(cache.cache)
 
 

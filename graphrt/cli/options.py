@@ -44,7 +44,13 @@ def with_model(default: str | None = None) -> Callable[[Command], Command]:
     choice: dict[str, Any] = {"default": default, "show_default": True} if default else {}
 
     def decorate(command: Command) -> Command:
-        @click.option("-m", "--model", required=True, help="A hub name or a folder.", **choice)
+        @click.option(
+            "-m",
+            "--model",
+            required=True,
+            help="A hub name, a folder, or a .grt, GGUF or ggml file.",
+            **choice,
+        )
         @click.option("--revision", help="A branch, tag or commit on the hub.")
         @click.option(
             "--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True
@@ -52,11 +58,15 @@ def with_model(default: str | None = None) -> Callable[[Command], Command]:
         @click.option("-t", "--threads", type=int, help="[default: the cores available]")
         @click.option("--max-length", type=int, help="Cut texts to this many tokens.")
         @click.option("--builder", metavar="FILE.py", help="Run this file, to define the model.")
+        @click.option(
+            "--lowercase/--no-lowercase", default=None, help="For a file that does not record it."
+        )
         @functools.wraps(command)
         def run(model: str, **options: Any) -> None:
-            keywords = ("revision", "precision", "threads", "max_length", "builder")
+            keywords = ("revision", "precision", "threads", "max_length", "builder", "lowercase")
             loading = {keyword: options.pop(keyword) for keyword in keywords}
-            check_output(options.get("output"), loading["builder"])
+            for source in (loading["builder"], Path(os.path.expanduser(model))):  # noqa: PTH111
+                check_output(options.get("output"), source)
             command(open_model=Opener(model, loading), **options)
 
         return run

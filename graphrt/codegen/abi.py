@@ -12,7 +12,7 @@ are done. A helper passes the last serial that it knows of and, when no step is 
 briefly until the bell shows a later one.
 """
 
-ALIGNMENT = 64
+ALIGNMENT = CACHE_LINE = 64
 OWNER = -1
 
 # Counters that start at zero, each on its own cache line.

@@ -134,7 +134,7 @@ class Frame:
             self.size(width),
             tensor.dtype,
             lambda column: self.read(tensor, (*outer, column)),
-            lambda: self.reserve(width, tensor.dtype),
+            lambda size=width, dtype=tensor.dtype: self.reserve(size, dtype),
         )
 
     def offset(self, tensor: Tensor, at: Position) -> Index:

@@ -35,7 +35,8 @@ def _compute(frame: Frame, node: Tensor, outer: Position, keep: bool) -> Row | V
         if not isinstance(result, Row | Value) or getattr(result, "lanes", 1) > 1:
             raise GraphError(f"it must return a row or one number, not {type(result).__name__}")
         # Memory is laid out by the type rule, so a row of another width would overrun it.
-        if node.shape != (x.shape if isinstance(result, Row) else (*x.shape[:-1], 1)):
+        width = result.size if isinstance(result, Row) else 1
+        if node.shape != ((*x.shape[:-1], width) if isinstance(width, int) else x.shape):
             raise GraphError(f"what it returns for each row of {x.type} does not make {node.type}")
     else:
         result = frame.row(node, outer)

@@ -6,10 +6,11 @@ holds the right-hand matrix a word of depth at a time: for each, one to a few ve
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphrt.simd.kernel import Kernel
-from graphrt.simd.values import BITS, Count, Pointer, Ramp, Value
+from graphrt.simd.values import BITS, Count, Pointer, Ramp, Value, Variable
 
 
 class Matrix(NamedTuple):
@@ -25,6 +26,7 @@ class Panel(NamedTuple):
     depth: Count
     vectors: Count
     paired: int = 0  # How many of the vectors go by `PairedMulMat`'s identity.
+    unsigned: bool = False  # Whether it is the factor that `dot` takes first, in place of the rows.
 
     @property
     def spans(self) -> int:
@@ -52,8 +54,9 @@ def multiply(
     panel: Panel,
     out: Matrix,
     prefetch: Prefetch | None = None,
+    tile: Callable[..., None] | None = None,
 ) -> None:
-    """Write `a @ panel`, for `rows` rows, to `out`."""
+    """Write `a @ panel`, for `rows` rows, to `out`. A `tile` of one's own is known by its `str`."""
     fixed = panel.vectors if isinstance(panel.vectors, int) else None
     widths = [fixed] if fixed else range(1, k.target.tile_vectors + 1)
 
@@ -63,7 +66,7 @@ def multiply(
         with k.loop(0, rows, tallest) as top:
             for height in k.cases(k.min(rows - top, tallest), range(1, tallest + 1)):
                 for width in k.cases(fixed or vectors, widths):
-                    _tile(
+                    (tile or _tile)(
                         k,
                         dtype,
                         [a + (top + r) * a_stride for r in range(height)],
@@ -75,7 +78,7 @@ def multiply(
     parameters = ["i32*", "i64", "i64", f"{panel.words.dtype}*", "i64", "i64", "i32*", "i64"]
     parameters += ["u8*", "i64"] if prefetch else []
     variant = [dtype, panel.words.dtype, fixed or "any", panel.paired, *["ahead"] * bool(prefetch)]
-    name = "_".join(map(str, ["multiply", *variant]))
+    name = "_".join(map(str, ["multiply", *variant, *[tile] * bool(tile)]))
     k.call(k.module.define(name, parameters, body), *a, rows, *panel[:3], *out, *(prefetch or ()))
 
 
@@ -89,9 +92,25 @@ def _tile(
 ) -> None:
     """One block of sums that stays in registers for the whole depth."""
     assert isinstance(panel.vectors, int)
+    sums = [[k.var(k.zeros(sum_type(dtype))) for _ in range(panel.vectors)] for _ in rows]
+    accumulate(k, dtype, rows, panel, sums, prefetch)
+    for row, totals in zip(out, sums, strict=True):
+        for vector, total in enumerate(totals):
+            row[Ramp(k, vector * k.target.lanes)] = total.value.bits("i32")
+
+
+def accumulate(
+    k: Kernel,
+    dtype: str,
+    rows: list[Pointer],
+    panel: Panel,
+    sums: list[list[Variable]],
+    prefetch: Prefetch | None = None,
+) -> None:
+    """Add each row's products with the panel's columns to its sums."""
+    assert isinstance(panel.vectors, int)
     width = panel.vectors * k.target.lanes
     columns = [Ramp(k, first) for first in range(0, width, k.target.lanes)]
-    sums = [[k.var(k.zeros(sum_type(dtype))) for _ in columns] for _ in rows]
 
     def weights_at(step: Value) -> list[Value]:
         weights = [(panel.words + step * width)[column] for column in columns]
@@ -115,10 +134,7 @@ def _tile(
                     (x0, w0), (x1, w1) = ([v.bits(dtype) for v in pair] for pair in factors)
                     factors = [(x0 + w1, x1 + w0)]
                 for a, b in factors:
-                    total.value = k.dot(dtype, total.value, a, b)
-    for row, totals in zip(out, sums, strict=True):
-        for column, total in zip(columns, totals, strict=True):
-            row[column] = total.value.bits("i32")
+                    total.value = k.dot(dtype, total.value, *((b, a) if panel.unsigned else (a, b)))
 
 
 def transpose(k: Kernel, source: Matrix, rows: Count, columns: Count, out: Matrix) -> None:

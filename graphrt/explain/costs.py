@@ -19,7 +19,7 @@ def operations(group: Group) -> Dim:
     total: Dim = 0
     for node in group.nodes:
         if isinstance(node.op, Product):
-            total += product((2, *node.shape, node.inputs[1].shape[-1]))
+            total += product((2, *node.shape, node.op.depth(*node.inputs)))
         elif not is_free(node):
             total += product(node.inputs[0].shape if node.op.family == "row" else node.shape)
     return total

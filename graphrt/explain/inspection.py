@@ -48,7 +48,7 @@ class Inspection:
         self._entry = entry
         # Without its folders, as pages get passed round.
         name = (
-            f"{Path(self.model.checkpoint.name).name}: {entry}" if self.model else entry or "graph"
+            f"{Path(self.model.blueprint.name).name}: {entry}" if self.model else entry or "graph"
         )
         self.title = f"{name}, {self.loader.precision} on {self.loader.target.name}"
         self.stages = ["built", *all_passes(self.loader.precision, self.loader.target), "scheduled"]
@@ -193,5 +193,5 @@ class Inspection:
 
     def _verify(self) -> None:
         if self.model:
-            self.model.checkpoint.verify()
+            self.model.blueprint.verify()
         self.loader.verify()

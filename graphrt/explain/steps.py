@@ -13,6 +13,7 @@ from graphrt.graph.picture import summary
 from graphrt.graph.sizes import Size
 from graphrt.graph.tensor import Tensor
 from graphrt.graph.text import line
+from graphrt.ops.encoded import EncodedMulMat
 from graphrt.ops.products import MulMat, Product
 from graphrt.ops.rows import SoftMax
 from graphrt.passes.groups import (
@@ -112,6 +113,8 @@ def gist(group: Group) -> str:
     dull = _ARITHMETIC + (_QUANTISING if "quantize" in names else ())
     telling = [name for name in names if name not in dull]
     if isinstance(group, DenseGroup):
-        x = group.product.inputs[1]
-        telling.insert(0, f"{x.dtype} {x.shape[-1]} to {group.product.shape[-1]}")
+        op, (w, x) = group.product.op, group.product.inputs
+        assert isinstance(op, Product)
+        kind = f"{op.encoding} by {op.rows.dtype}" if isinstance(op, EncodedMulMat) else x.dtype
+        telling.insert(0, f"{kind} {op.depth(w, x)} to {group.product.shape[-1]}")
     return ", ".join(dict.fromkeys(telling or [node.op.name for node in group.nodes]))

@@ -1,40 +1,39 @@
-"""Everything that a model's folder holds, apart from its tokenizer."""
+"""A model as transformers describes it: a config, named tensors and a tokenizer."""
 
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from graphrt.errors import ModelError
-from graphrt.formats.hub import locate
+from graphrt.formats.mapped import MappedFile
 from graphrt.formats.sentence import Dense, SentenceSettings
-from graphrt.formats.settings import Settings, read_json
+from graphrt.formats.settings import Settings
 from graphrt.formats.tensors import Tensors
+from graphrt.formats.tokenizer_files import Pipeline, declared_length, read_pipeline
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    name: str  # As the user gave it.
-    folder: Path  # Holds the config, the weights and the tokenizer.
-    config: dict[str, Any]
+    settings: Settings
     tensors: Tensors
     sentence: SentenceSettings
+    pipeline: Callable[[], Pipeline]  # Slow to build, so a faulty config is reported first.
+    max_length: int | None = None  # As its tokenizer or sentence-transformers declares it.
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
-        sentence = SentenceSettings.read(locate(model, revision))
+    def read(cls, folder: Path) -> Self:
+        sentence = SentenceSettings.read(folder)
         folder = sentence.transformer_folder
         if not (config := folder / "config.json").exists():
             raise ModelError(f"{config} is missing; give the folder that a model was saved to")
-        return cls(os.fspath(model), folder, read_json(config, dict), Tensors(folder), sentence)
+        settings = Settings.read(config)
+        pipeline = partial(read_pipeline, settings, sentence.lower_case)
+        length = sentence.max_length or declared_length(folder)
+        return cls(settings, Tensors.read(folder), sentence, pipeline, length)
 
     @property
-    def settings(self) -> Settings:
-        return Settings(self.folder / "config.json", self.config)
-
-    def verify(self) -> None:
-        """Raise if any mapped file was changed since it was opened. Cheap enough for every run."""
-        self.tensors.verify()
-        for module in self.sentence.modules:
-            if isinstance(module, Dense):
-                module.tensors.verify()
+    def files(self) -> list[MappedFile]:
+        modules = [each.tensors for each in self.sentence.modules if isinstance(each, Dense)]
+        return [file for tensors in (self.tensors, *modules) for file in tensors.files]

@@ -1,4 +1,4 @@
-"""From a folder or a Hugging Face hub name to a folder that holds the model's files."""
+"""From a path or a Hugging Face hub name to a model's file, or the folder of its files."""
 
 import json
 import os
@@ -35,19 +35,19 @@ _SUPERSEDED_BY = {
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """Return the model's folder. The network is used only if the cache lacks a needed file."""
+    """Return the model's path. The network is used only if the cache lacks a needed file."""
     if not isinstance(model, str | os.PathLike) or model == "":
-        raise InputError(f"the model must be a hub name or a folder, not {model!r:.80}")
+        raise InputError(f"the model must be a hub name, a folder or a file, not {model!r:.80}")
     if not isinstance(revision, str | None):
         raise InputError(f"the revision must be a branch, tag or commit, not {revision!r:.80}")
     with reading(repr(os.fspath(model))):
         path = Path(model).expanduser()
-        if path.is_dir():
-            return path.absolute()
         if path.exists():
-            raise ModelError(f"{path} is a file; give the folder that holds config.json")
+            return path.absolute()
+    if path.suffix.lower() in (".grt", ".gguf", ".bin"):
+        raise ModelError(f"there is no file {str(path)!r}")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
-        raise ModelError(f"there is no folder {str(path)!r}; give a model's folder or hub name")
+        raise ModelError(f"there is no folder {str(path)!r}; give a model's path or hub name")
     return _cached(model, revision or "main") or _download(model, revision or "main")
 
 

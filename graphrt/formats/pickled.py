@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
 from graphrt.errors import ModelError
+from graphrt.formats.mapped import Place
 
 _STORAGES = {
     "Float": ("f32", 4), "Half": ("f16", 2), "BFloat16": ("bf16", 2), "Double": ("f64", 8),
@@ -22,16 +23,6 @@ _STORAGES = {
 }  # fmt: skip
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _LARGEST_PICKLE = 64 << 20  # It holds names and shapes; the numbers lie beside it.
-
-
-class Place(NamedTuple):
-    """Where a tensor is in its file."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    stop: int  # Of the bytes that it may use.
-    strides: tuple[int, ...] | None = None  # In bytes; None if it is contiguous.
 
 
 class _Storage(NamedTuple):

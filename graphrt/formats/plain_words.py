@@ -9,8 +9,6 @@ import re
 import string
 from typing import Self
 
-from tokenizers import Tokenizer
-
 from graphrt.formats.tokenizer_files import Pipeline
 
 _PUNCTUATION = re.escape(string.punctuation)
@@ -19,9 +17,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 
 
 class PlainWords:
-    def __init__(self, backend: Tokenizer, added: list[str]) -> None:
-        self._backend, self._word_piece = backend, backend.model
-        self._lowers = backend.normalizer.normalize_str("A") == "a"
+    def __init__(self, pipeline: Pipeline, added: list[str]) -> None:
+        backend = pipeline.backend
+        self._backend, self._word_piece, self._lowers = backend, backend.model, pipeline.lowers
         self._first, self._last = backend.encode("").ids
         self._added = re.compile("|".join(map(re.escape, added)))
 
@@ -31,7 +29,7 @@ class PlainWords:
         # A token that is matched after normalising could hide in any word.
         if pipeline.kind != "bert" or any(token.normalized for token in added):
             return None
-        return cls(pipeline.backend, [token.content for token in added])
+        return cls(pipeline, [token.content for token in added])
 
     def encode(self, text: str) -> list[int] | None:
         """The ids, special tokens included; None for a text that the library should have whole."""

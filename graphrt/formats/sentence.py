@@ -154,7 +154,7 @@ def _pooling_modes(pooling: Settings) -> tuple[str, ...]:
 
 
 def _prompts(model: Settings) -> dict[str, str]:
-    prompts = Settings(model.path, model.get("prompts", dict, {}))
+    prompts = model.section("prompts")
     return _BLANK_PROMPTS | {name: prompts.get(name, str, "") for name in prompts.values}
 
 
@@ -168,7 +168,7 @@ def _after_pooling(module: _Declared, listing: Path) -> Dense | Normalize:
         return Normalize()
     torch_class = settings.get("activation_function", str, "torch.nn.Tanh")
     return Dense(
-        tensors=Tensors(module.folder),
+        tensors=Tensors.read(module.folder),
         bias=settings.get("bias", bool, True),
         activation=activation_of(torch_class, settings.path),
         residual=settings.get("use_residual", bool, False),

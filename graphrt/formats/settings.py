@@ -1,4 +1,4 @@
-"""JSON settings files, read so that a fault is reported with its file and its key."""
+"""Settings from JSON files and binary headers. A fault is reported with its file and its key."""
 
 import json
 import reprlib
@@ -46,7 +46,7 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 @dataclass(frozen=True)
 class Settings:
-    """One JSON object. A null counts as absent."""
+    """One JSON object, or the like. A null counts as absent."""
 
     path: Path
     values: dict[str, Any]
@@ -69,6 +69,22 @@ class Settings:
             raise self.refusal(key, "a positive integer")
         return value
 
+    def need(self, key: str, kind: type[T]) -> T:
+        if (value := self.get(key, kind, None)) is None:
+            raise ModelError(f"{self.path} does not set {key}")
+        return value
+
+    def series(self, key: str, kind: type[T]) -> list[T]:
+        """A list of one type; empty if it is absent."""
+        values = self.values.get(key) or []
+        if not isinstance(values, list | tuple) or set(map(type, values)) - {kind}:
+            raise self.refusal(key, f"a list of {kind.__name__}")
+        return list(values)
+
+    def section(self, key: str) -> Self:
+        """The settings inside a setting; none if it is absent."""
+        return type(self)(self.path, self.get(key, dict, {}))
+
     def choice(self, key: str, choices: Collection[str], default: str) -> str:
         value = self.get(key, str, default)
         if value not in choices:
@@ -76,5 +92,5 @@ class Settings:
         return value
 
     def refusal(self, key: str, wanted: str) -> ModelError:
-        found = json.dumps(self.values.get(key), ensure_ascii=False)
+        found = json.dumps(self.values.get(key), ensure_ascii=False, default=reprlib.repr)
         return ModelError(f"{self.path} sets {key} to {found:.200}, but graphrt needs {wanted}")

@@ -1,6 +1,5 @@
 """Text to token ids, cut to length as transformers cuts it, with bounded work."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from tokenizers import Encoding
@@ -9,9 +8,7 @@ from graphrt.errors import InputError
 from graphrt.formats.excerpts import MARGIN, READ_LIMIT, Excerpts
 from graphrt.formats.plain_words import PlainWords
 from graphrt.formats.spans import SpanFinder
-from graphrt.formats.tokenizer_files import declared_length, read_pipeline
-
-__all__ = ["Encoded", "Tokenizer", "declared_length"]
+from graphrt.formats.tokenizer_files import Pipeline
 
 _CHARACTERS_PER_TOKEN = 8  # More than prose needs, so the first excerpt is nearly always enough.
 
@@ -25,11 +22,8 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """Never changes once built, so threads may share it."""
 
-    def __init__(
-        self, folder: Path, model_type: str, max_length: int, *, lower_case: bool = False
-    ) -> None:
-        self._pipeline = read_pipeline(folder, model_type, lower_case)
-        self._backend = self._pipeline.backend
+    def __init__(self, pipeline: Pipeline, max_length: int) -> None:
+        self._pipeline, self._backend = pipeline, pipeline.backend
         self._excerpts = Excerpts(self._pipeline)
         self._plain = PlainWords.of(self._pipeline)
         self._first_size = min(_CHARACTERS_PER_TOKEN * (max_length + MARGIN), READ_LIMIT)

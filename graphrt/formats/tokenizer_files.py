@@ -4,12 +4,15 @@ For a named class, only the vocabulary and added tokens come from tokenizer.json
 follows the class and tokenizer_config.json, even where tokenizer.json says otherwise.
 """
 
+from __future__ import annotations
+
 import base64
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import orjson
 from tokenizers import (
     AddedToken,
     Regex,
@@ -44,6 +47,34 @@ class Pipeline:
     special_ids: frozenset[int]
     roles: dict[str, int]  # The ids of the tokens named "mask", "cls", "unk" and so on.
 
+    @property
+    def lowers(self) -> bool:
+        return bool(self.backend.normalizer and self.backend.normalizer.normalize_str("A") == "a")
+
+    def record(self) -> dict[str, Any]:
+        """As plain data, for a .grt file."""
+        return vars(self) | {
+            "backend": self.backend.to_str(),
+            "splits_special_tokens": self.backend.encode_special_tokens,
+            "special_ids": sorted(self.special_ids),
+        }
+
+    @staticmethod
+    def of(record: Settings) -> Pipeline:
+        backend, roles = Tokenizer.from_str(record.need("backend", str)), record.section("roles")
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = record.need("splits_special_tokens", bool)
+        return Pipeline(
+            backend,
+            record.choice("kind", ("bert", "roberta", "other"), "other"),
+            record.need("has_segments", bool),
+            record.need("answers_have_segments", bool),
+            record.need("cuts_left", bool),
+            frozenset(record.series("special_ids", int)),
+            {role: roles.need(role, int) for role in roles.values},
+        )
+
 
 def declared_length(folder: Path) -> int | None:
     """The most tokens that the tokenizer's settings allow, if they say."""
@@ -55,48 +86,68 @@ def declared_length(folder: Path) -> int | None:
     return settings.count(key)
 
 
-def read_pipeline(folder: Path, model_type: str, lower_case: bool) -> Pipeline:
-    with reading(f"the tokenizer files in {folder}"):
-        files = _Files(folder)
-        family = _family(files.settings, model_type)
-        named = files.named_tokens(family.tokens)
-        backend = family.build(files, named)
-        backend.no_padding()
-        backend.no_truncation()
-        specials = [*named.values(), *files.extra_tokens()]
-        _add_tokens(backend, files.added_tokens(specials), specials)
-        backend.encode_special_tokens = files.settings.get("split_special_tokens", bool, False)
-        if family.templates:
-            backend.post_processor = _post_processor(backend, family.templates, named)
-        if lower_case:
-            later = [backend.normalizer] if backend.normalizer else []
-            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
-        inputs = files.settings.get("model_input_names", list, None)
-        stored_side = files.stored.get("truncation", dict, {}).get("direction", "right").lower()
-        side = files.settings.choice("truncation_side", ("left", "right"), stored_side)
-        has_segments = family.has_segments if inputs is None else "token_type_ids" in inputs
-        return Pipeline(
-            backend=backend,
-            kind=family.kind,
-            has_segments=has_segments,
-            answers_have_segments=has_segments or family is _CLASSES["AlbertTokenizer"],
-            cuts_left=side == "left",
-            special_ids=frozenset(_id(backend, token) for token in specials),
-            roles={role: _id(backend, token) for role, token in named.items()},
-        )
+def read_pipeline(config: Settings, lower_case: bool = False) -> Pipeline:
+    """From the files beside a model's config.json."""
+    with reading(f"the tokenizer files in {config.path.parent}"):
+        files = _Files.read(config.path.parent)
+        return _assemble(files, _family(files.settings, config), lower_case)
+
+
+def make_pipeline(path: Path, settings: dict[str, Any], stored: dict[str, Any]) -> Pipeline:
+    """From what a tokenizer_config.json and a tokenizer.json would hold."""
+    with reading(f"the vocabulary in {path}"):
+        files = _Files(path, Settings(path, settings), Settings(path, stored))
+        return _assemble(files, _CLASSES[settings["tokenizer_class"]], lower_case=False)
+
+
+def _assemble(files: _Files, family: _Family, lower_case: bool) -> Pipeline:
+    named = files.named_tokens(family.tokens)
+    backend = family.build(files, named)
+    backend.no_padding()
+    backend.no_truncation()
+    specials = [*named.values(), *files.extra_tokens()]
+    _add_tokens(backend, files.added_tokens(specials), specials)
+    backend.encode_special_tokens = files.settings.get("split_special_tokens", bool, False)
+    if family.templates:
+        backend.post_processor = _post_processor(backend, family.templates, named)
+    if lower_case:
+        later = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
+    inputs = files.settings.get("model_input_names", list, None)
+    stored_side = files.stored.get("truncation", dict, {}).get("direction", "right").lower()
+    side = files.settings.choice("truncation_side", ("left", "right"), stored_side)
+    has_segments = family.has_segments if inputs is None else "token_type_ids" in inputs
+    return Pipeline(
+        backend=backend,
+        kind=family.kind,
+        has_segments=has_segments,
+        answers_have_segments=has_segments or family is _CLASSES["AlbertTokenizer"],
+        cuts_left=side == "left",
+        special_ids=frozenset(_id(backend, token) for token in specials),
+        roles={role: _id(backend, token) for role, token in named.items()},
+    )
 
 
 class _Files:
     """A folder's settings and added tokens, from whichever generation of files it has."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.settings = Settings.read(folder / "tokenizer_config.json", optional=True)
-        self.stored = Settings.read(folder / "tokenizer.json", optional=True)
+    def __init__(self, folder: Path, settings: Settings, stored: Settings) -> None:
+        self.folder, self.settings, self.stored = folder, settings, stored
         self._listed = self.settings.get("added_tokens_decoder", dict, None)
         self._specials = self.settings.values
         if self._listed is None:
             self._specials = self._specials | self._legacy("special_tokens_map.json")
+
+    @staticmethod
+    def read(folder: Path) -> _Files:
+        names = ("tokenizer_config.json", "tokenizer.json")
+        return _Files(folder, *(Settings.read(folder / name, optional=True) for name in names))
+
+    def whole(self) -> dict[str, Any]:
+        """All of tokenizer.json, where no other file would do."""
+        if not self.stored.values:
+            self.required("tokenizer.json")
+        return self.stored.values
 
     def named_tokens(self, defaults: Mapping[str, str | dict[str, Any]]) -> dict[str, AddedToken]:
         tokens = {role: self._specials.get(f"{role}_token", defaults.get(role)) for role in _ROLES}
@@ -204,8 +255,7 @@ def _unigram(
     files: _Files, named: dict[str, AddedToken], before: Sequence[normalizers.Normalizer] = ()
 ) -> Tokenizer:
     """SentencePiece's model. `before` come before its own table of characters."""
-    files.required("tokenizer.json")
-    pieces = [tuple(piece) for piece in files.stored.values["model"]["vocab"]]
+    pieces = [tuple(piece) for piece in files.whole()["model"]["vocab"]]
     unknown = next(n for n, (text, _) in enumerate(pieces) if text == named["unk"].content)
     backend = Tokenizer(models.Unigram(pieces, unk_id=unknown))
     backend.normalizer = normalizers.Sequence([*before, *_character_table(files)])
@@ -252,7 +302,7 @@ def _deberta(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
 
 
 def _as_stored(files: _Files, named: dict[str, AddedToken]) -> Tokenizer:
-    return Tokenizer.from_file(files.required("tokenizer.json"))
+    return Tokenizer.from_buffer(orjson.dumps(files.whole()))
 
 
 class _Family(NamedTuple):
@@ -300,12 +350,12 @@ _CLASS_OF_MODEL = {
 }
 
 
-def _family(settings: Settings, model_type: str) -> _Family:
+def _family(settings: Settings, config: Settings) -> _Family:
     if settings.values.get("auto_map"):
         raise settings.refusal("auto_map", "a tokenizer that runs no code of its own")
-    if not settings.values.get("tokenizer_class"):
-        settings = Settings.read(settings.path.with_name("config.json"), optional=True)
-    name = settings.get("tokenizer_class", str, _CLASS_OF_MODEL.get(model_type))
+    settings = settings if settings.values.get("tokenizer_class") else config
+    usual = _CLASS_OF_MODEL.get(config.get("model_type", str, ""))
+    name = settings.get("tokenizer_class", str, usual)
     if name is None:  # A user's own architecture: tokenizer.json is all there is to go by.
         return _Family(_as_stored, {}, has_segments=True)
     if (family := _CLASSES.get(name.removesuffix("Fast"))) is None:

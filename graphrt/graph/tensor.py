@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -135,11 +135,11 @@ def check_tensor(x: Any) -> Tensor:
     return x
 
 
-def ancestry(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """These tensors and all that they are made from, each after its inputs."""
+def ancestry(tensors: Iterable[Tensor], stop: Container[Tensor] = frozenset()) -> list[Tensor]:
+    """These tensors and all that they are made from, as far back as `stop`, in order."""
     seen, pending = set(), list(tensors)
     while pending:
         if (tensor := pending.pop()) not in seen:
             seen.add(tensor)
-            pending += tensor.inputs
+            pending += () if tensor in stop else tensor.inputs
     return sorted(seen, key=lambda tensor: tensor.serial)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from graphrt.simd.kernel import Kernel
     from graphrt.simd.values import Value
 
+ARRAY_LABEL = "array"  # Of a constant that was given as a bare NumPy array.
+
 
 @op("literal")
 class Literal(Indexed):
@@ -31,12 +33,10 @@ class Literal(Indexed):
     def infer(self) -> Type:
         if self.dtype not in COMPUTED or not isinstance(self.value, int | float | Size):
             raise GraphError(f"{self.value!r} is not a number of type {self.dtype}")
-        if (
-            self.dtype == "i32"
-            and isinstance(self.value, int)
-            and not -(2**31) <= self.value < 2**31
-        ):
-            raise GraphError(f"{self.value} does not fit in i32; write it as a float")
+        number, whole = self.value, range(-(2**31), 2**31) if self.dtype == "i32" else range(2)
+        fits = isinstance(number, Size) or (isinstance(number, int) and number in whole)
+        if self.dtype != "f32" and not fits:
+            raise GraphError(f"{self.value} does not fit in {self.dtype}; write it as a float")
         return Type((), self.dtype)
 
     def reference(self) -> Any:
@@ -150,7 +150,7 @@ def promote(operands: Sequence[Any], allowed: Sequence[str]) -> list[Any]:
 def tensor_or_number(operand: Any) -> Any:
     if isinstance(operand, np.generic):
         return operand.item()
-    return constant("array", operand)() if isinstance(operand, np.ndarray) else operand
+    return constant(ARRAY_LABEL, operand)() if isinstance(operand, np.ndarray) else operand
 
 
 def _dtype(item: Any) -> str | None:

@@ -13,7 +13,7 @@ from graphrt.graph.op import DTYPES, Array, Op, Type, op
 from graphrt.graph.sizes import fixed
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Elementwise, RowOp
-from graphrt.ops.products import Product
+from graphrt.ops.products import SharedProduct
 
 if TYPE_CHECKING:
     from graphrt.simd.kernel import Kernel
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graphrt.simd.values import Value
 
 ZERO_POINTS = {"u8": 128}
+TINY = 2.0**-126  # Squares below this may vanish from an f32 sum.
 
 
 def word_size(dtype: str) -> int:
@@ -47,7 +48,7 @@ class Pack(Op):
 
 
 @op("packed_mul_mat", version=None)
-class PackedMulMat(Product):
+class PackedMulMat(SharedProduct):
     """`mul_mat` on packed weights. Integers give exact sums, modulo 2**32."""
 
     columns: int

@@ -10,7 +10,7 @@ import numpy as np
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, Op, Type, op
 from graphrt.graph.origin import located
-from graphrt.graph.sizes import Dim
+from graphrt.graph.sizes import Dim, product
 from graphrt.graph.tensor import Tensor, check_tensor
 from graphrt.ops.kinds import aligned_axis, broadcast
 from graphrt.ops.numbers import promote
@@ -20,6 +20,19 @@ class Product(Op):
     """Takes weights and rows. Its kernel is a template, with neighbouring ops fused in."""
 
     family = "product"
+
+    def depth(self, w: Tensor, x: Tensor) -> Dim:
+        """How many terms each sum has."""
+        return x.shape[-1]
+
+
+class SharedProduct(Product):
+    """One of the compiler's own forms, whose weights all sequences share."""
+
+
+def has_many_rows(x: Tensor) -> bool:
+    """Heads have one row per sequence: too few to learn from, and too few to be worth int8."""
+    return product(x.shape[:-1]) != 1
 
 
 @op("mul_mat")

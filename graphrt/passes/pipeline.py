@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from graphrt.graph.graph import Graph
 from graphrt.passes.diagonals import tabulate_distances
+from graphrt.passes.encoded import keep_encoded
 from graphrt.passes.fuse import separate_outputs
 from graphrt.passes.merge import merge_products
 from graphrt.passes.precision import Calibration, pack_weights
@@ -30,6 +31,7 @@ def all_passes(
 ) -> Passes:
     """From a graph as built to one that is ready to fuse."""
     return GENERAL | {
+        "keep_encoded": lambda graph: keep_encoded(graph, precision, target),
         "pack_weights": lambda graph: pack_weights(graph, precision, target, calibrations),
         "tabulate_distances": tabulate_distances,
         "fold_offsets": fold_offsets,

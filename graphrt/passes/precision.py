@@ -16,10 +16,11 @@ from graphrt import ops
 from graphrt.errors import InputError
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array, Varies
-from graphrt.graph.sizes import fixed, product
+from graphrt.graph.sizes import fixed
 from graphrt.graph.sources import constant
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.packed import (
+    TINY,
     ZERO_POINTS,
     Hadamard,
     HalfProduct,
@@ -31,12 +32,12 @@ from graphrt.ops.packed import (
     RowTotal,
     word_size,
 )
-from graphrt.ops.products import MulMat
+from graphrt.ops.products import MulMat, has_many_rows
+from graphrt.passes.encoded import stays_encoded
 from graphrt.passes.rewrite import Rebuilt, rewrite
 from graphrt.simd.targets import Target
 
 PRECISIONS = ("auto", "f32", "int16", "int8")
-_TINY = 2.0**-126  # Squares below this may vanish from an f32 sum.
 _DEEPEST_INT8 = 2**31 // (255 * 127) - 32  # Past this, a sum of bytes could leave int32.
 
 
@@ -56,15 +57,12 @@ def resolve_precision(precision: str, target: Target) -> str:
 
 
 def has_constant_weights(node: Tensor) -> bool:
+    """Whether it is a product whose weights may be merged, scaled and packed."""
     if not isinstance(node.op, MulMat):
         return False
     w, x = node.inputs
-    return w.ndim == 2 and w.varies is Varies.NEVER and x.varies is Varies.BY_SEQUENCE
-
-
-def has_many_rows(x: Tensor) -> bool:
-    """Heads have one row per sequence: too few to learn from, and too few to be worth int8."""
-    return product(x.shape[:-1]) != 1
+    constant = w.ndim == 2 and w.varies is Varies.NEVER and not stays_encoded(w)
+    return constant and x.varies is Varies.BY_SEQUENCE
 
 
 def _suits_int8(x: Tensor) -> bool:
@@ -143,7 +141,7 @@ def int16_lengths(depth: int) -> tuple[float, float]:
 
 def _step(x: Tensor, length: float, limit: int) -> Tensor:
     """The unit in which each row is at most `length` long, with no element over `limit`."""
-    squares = ops.sum(x * x, axis=-1, keepdims=True) + fixed(x.shape[-1]) * _TINY
+    squares = ops.sum(x * x, axis=-1, keepdims=True) + fixed(x.shape[-1]) * TINY
     step = ops.sqrt(squares) * (1 / length)
     return step if length < limit else ops.maximum(step, Magnitude()(x) * (1 / limit))
 
@@ -155,7 +153,7 @@ def _balance(w: Tensor, seen: Calibration) -> Tensor:
     """
     reach = constant("reach", seen.reach)()
     # Only ratios matter, and powers of the numbers themselves might overflow.
-    reach, w = (each / (ops.max(Magnitude()(each)) + _TINY) for each in (reach, w))
+    reach, w = (each / (ops.max(Magnitude()(each)) + TINY) for each in (reach, w))
     of_rows, of_weights = _floored(reach**2), _floored(ops.sqrt(ops.mean((w * w) ** 2, axis=0)))
     return ops.sqrt(ops.sqrt(of_weights / of_rows))
 
@@ -172,7 +170,7 @@ def _int8(w: Tensor, x: Tensor, target: Target) -> Tensor:
     # Without a byte product that cannot saturate, the weights are widened and rows use 16 bits.
     dtype = next((dtype for dtype in ("u8", "i8") if dtype in target.dots), "i16")
     largest = 127 if dtype != "i16" else min(32767, 2**31 // (127 * fixed(x.shape[-1])) - 1)
-    x_step, w_step = Magnitude()(x) * (1 / largest) + _TINY, Magnitude()(w) / 127 + _TINY
+    x_step, w_step = Magnitude()(x) * (1 / largest) + TINY, Magnitude()(w) / 127 + TINY
     w = Quantize("i8")(w, 1 / w_step)
     sums = _packed(w, Quantize(dtype)(x, 1 / x_step), target)
     if dtype in ZERO_POINTS:
@@ -182,7 +180,7 @@ def _int8(w: Tensor, x: Tensor, target: Target) -> Tensor:
 
 def _floored(power: Tensor) -> Tensor:
     """Relative to the average. A channel that was quiet in a short sample may not stay so."""
-    return power / (ops.mean(power) + _TINY) + 0.1
+    return power / (ops.mean(power) + TINY) + 0.1
 
 
 def _padded(x: Tensor, multiple: int) -> Tensor:

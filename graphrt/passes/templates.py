@@ -9,8 +9,7 @@ from graphrt.graph.op import Varies
 from graphrt.graph.origin import brief
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Elementwise
-from graphrt.ops.packed import PackedMulMat
-from graphrt.ops.products import MulMat, Product, RelativeMulMat
+from graphrt.ops.products import MulMat, Product, RelativeMulMat, SharedProduct
 from graphrt.ops.rows import SoftMax
 from graphrt.ops.views import Permute
 from graphrt.passes.groups import AttentionGroup, DenseGroup, Group, ProductGroup, is_shared
@@ -38,7 +37,7 @@ def claim_products(graph: Graph, attention: str) -> dict[Tensor, Group]:
 def _spans_sequences(product: Tensor) -> bool:
     w, x = product.inputs
     shared = w.ndim == 2 and is_shared(w) and x.varies is Varies.BY_SEQUENCE
-    return (shared and isinstance(product.op, MulMat)) or isinstance(product.op, PackedMulMat)
+    return (shared and isinstance(product.op, MulMat)) or isinstance(product.op, SharedProduct)
 
 
 def _dense(product: Tensor, users: Users, taken: Container[Tensor]) -> tuple[Group, list[Tensor]]:

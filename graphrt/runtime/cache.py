@@ -13,7 +13,7 @@ import mmap
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -101,13 +101,26 @@ def fetch(key: str, arrays: dict[str, Array], maps: list[mmap.mmap]) -> Image | 
 
 
 def store(key: str, label: str, image: Image, arrays: Mapping[str, Array]) -> None:
+    _write(key, label, {"image": dataclasses.asdict(image)}, arrays)
+
+
+def once(subject: str, label: str, check: Callable[[], None]) -> None:
+    """Run a slow check, unless an entry records that the same subject has passed it."""
+    key = hashlib.sha256(subject.encode()).hexdigest()
+    with contextlib.suppress(*_UNUSABLE), (folder() / f"{key}.program").open("rb") as file:
+        if limit() and is_private(os.fstat(file.fileno())) and _read_header(file, key):
+            return
+    check()
+    _write(key, label, {}, {})
+
+
+def _write(key: str, label: str, facts: dict[str, Any], arrays: Mapping[str, Array]) -> None:
     table, size = {}, 0
     for name, array in arrays.items():
         table[name] = (size, array.dtype.str, array.size, zlib.crc32(array.data))
         size = _aligned(size + array.nbytes)
     # ascii(): a folder's name need not be valid Unicode.
-    facts = {"label": ascii(label)[1:-1], "image": dataclasses.asdict(image), "arrays": table}
-    header = msgpack.packb(facts)
+    header = msgpack.packb(facts | {"label": ascii(label)[1:-1], "arrays": table})
     room = limit() - _aligned(_PREAMBLE + len(header)) - size
     with contextlib.suppress(*_UNUSABLE):
         if room < 0 or _own_code() != _OWN_CODE:  # graphrt may be upgraded while it runs.

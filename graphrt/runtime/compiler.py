@@ -17,9 +17,12 @@ from graphrt.graph.sizes import product
 from graphrt.graph.sources import Source, Stored
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.lookups import Gather, GetRows
-from graphrt.passes.fuse import fuse
+from graphrt.ops.products import has_many_rows
+from graphrt.passes.encoded import keep_encoded
+from graphrt.passes.fuse import fuse, separate_outputs
 from graphrt.passes.pipeline import GENERAL, all_passes, apply
-from graphrt.passes.precision import Calibration, has_constant_weights, has_many_rows
+from graphrt.passes.precision import Calibration, has_constant_weights
+from graphrt.passes.simplify import tidy
 from graphrt.runtime.executable import Executable, Image
 from graphrt.runtime.memory import allocate
 from graphrt.runtime.program import Program
@@ -61,6 +64,14 @@ def make_image(
     )
 
 
+def in_place(graph: Graph, target: Target, threads: int) -> Program:
+    """An f32 program for a run or two. It packs nothing, and reads the weights where they lie."""
+    graph = separate_outputs(keep_encoded(tidy(graph), "f32", target))
+    signature, arrays = Signature.of(graph), dict[str, Array]()
+    image = make_image(plan(graph, fuse(graph)), signature, target, arrays)
+    return Program(Executable(image, signature, arrays), threads)
+
+
 def calibrate(
     graph: Graph, samples: Samples, target: Target, threads: int
 ) -> dict[str, Calibration]:
@@ -79,13 +90,12 @@ def calibrate(
         count = ops.broadcast_to(ops.cont(product(x.shape[:-1])), x.shape[-1:])
         facts = [count, ops.sum(x, axes), ops.min(x, axes), ops.max(x, axes)]
         outputs[key] = ops.concat([fact[None] for fact in facts])
-    probe, arrays = graph.with_outputs(outputs), dict[str, Array]()
+    probe = graph.with_outputs(outputs)
     signature = Signature.of(probe)
     samples = [sample for sample in samples if not signature.unmet(signature.bind(sample)[1])]
     if not samples:
         return {}
-    image = make_image(plan(probe, fuse(probe)), signature, target, arrays)
-    results = Program(Executable(image, signature, arrays), threads).run_batch(samples)
+    results = in_place(probe, target, threads).run_batch(samples)
 
     calibrations = {}
     for key in dict(uses):  # Layers that share weights share a calibration, and so one packed copy.

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from graphrt.simd.builder import Builder
-from graphrt.simd.values import Number, Value
+from graphrt.simd.values import Number, Value, llvm_type
 
 # Adding this leaves no bits for a fraction, so the sum's low bits hold the rounded integer.
 _ROUNDER = {"f32": 1.5 * 2**23, "f64": 1.5 * 2**52}
@@ -109,6 +109,9 @@ class Kernel(Builder):
         bits = x.bits("i16").to("i32")
         if x.dtype == "bf16":
             return (bits << 16).bits("f32")
+        if self.target.widens_halves:
+            half = self.ir.bitcast(x.ir, llvm_type("half", x.lanes))
+            return x.like(self.ir.fpext(half, llvm_type("f32", x.lanes)), "f32")
         magnitude = (bits & 0x7FFF) << 13
         finite = (magnitude.bits("f32") * 2.0**112).bits("i32")  # Rebiases, subnormals too.
         unsigned = self.select(magnitude < 0x0F800000, finite, magnitude | 0x7F800000)
@@ -121,7 +124,8 @@ class Kernel(Builder):
         """
         if dtype == "f32":
             return self.fma(a, b, total)
-        a, b, dot = a.bits(dtype), b.bits(dtype), self.target.dots.get(dtype)
+        held, dot = "u8" if dtype == "u4" else dtype, self.target.dots.get(dtype)
+        a, b = a.bits(held), b.bits(held)
         if dot is None:
             (a0, a1), (b0, b1) = ([half.to("i32") for half in x.unzip()] for x in (a, b))
             return total + a0 * b0 + a1 * b1
@@ -130,11 +134,19 @@ class Kernel(Builder):
                 return self.intrinsic(dot.intrinsic, "i32", total.lanes, total, a, b)
             case "multiply":
                 return total + self.intrinsic(dot.intrinsic, "i32", total.lanes, a, b)
+            case "halves":  # Exact for up to eight calls; then `summed` adds the halves.
+                sums = self.intrinsic(dot.intrinsic, "i16", 2 * total.lanes, a, b)
+                return (total.bits("i16") + sums).bits("i32")
             case "widen":  # Two products of bytes fit in 16 bits, so the words' halves add first.
                 a0, a1, b0, b1 = (
                     h.bits("i8").to("i16") for x in (a, b) for h in x.bits("i16").unzip()
                 )
                 return total + self.intrinsic(dot.intrinsic, "i32", total.lanes, a0 * b0 + a1 * b1)
+
+    def summed(self, dtype: str, total: Value) -> Value:
+        """What calls of `dot` have added up."""
+        ones = self.zeros("i32") + 0x10001
+        return self.dot("i16", self.zeros("i32"), total, ones) if dtype == "u4" else total
 
     def hadamard(self, vectors: Sequence[Value], least_gap: int = 1) -> list[Value]:
         """The Walsh-Hadamard transform of vectors laid end to end, less its narrowest stages."""
@@ -150,10 +162,28 @@ class Kernel(Builder):
             vectors = [other - own if n & gap else own + other for n, (own, other) in pairs]
         return vectors
 
+    def lookup(self, table: Sequence[int], codes: Value) -> Value:
+        """A byte from a table of sixteen, for each byte of `codes`."""
+        if self.target.lookup and codes.lanes == 4 * self.module.target.lanes:
+            entries = self.vector([*table] * (codes.lanes // 16), "i8")
+            return self.intrinsic(self.target.lookup, "i8", codes.lanes, entries, codes)
+        choices = [self.typed(entry, "i8") for entry in table]
+        for bit in (1, 2, 4, 8):
+            pairs = zip(choices[::2], choices[1::2], strict=True)
+            choices = [self.select((codes & bit).equals(0), low, high) for low, high in pairs]
+        return choices[0]
+
+    def join(self, vectors: Sequence[Value]) -> Value:
+        """A power of two of vectors, end to end."""
+        if len(vectors) == 1:
+            return vectors[0]
+        low, high = self.join(vectors[: len(vectors) // 2]), self.join(vectors[len(vectors) // 2 :])
+        return low.shuffle(range(2 * low.lanes), high)
+
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
-        """Flip a square of vectors: interleaving the halves log2(lanes) times does it."""
-        lanes, half, rows = len(rows), len(rows) // 2, list(rows)
-        low = [n // 2 + lanes * (n % 2) for n in range(lanes)]
+        """Flip each square that the vectors hold side by side, by interleaving halves."""
+        lanes, side, half, rows = rows[0].lanes, len(rows), len(rows) // 2, list(rows)
+        low = [n - n % side + n % side // 2 + lanes * (n % 2) for n in range(lanes)]
         high = [n + half for n in low]
         for _ in range(half.bit_length()):
             pairs = zip(rows[:half], rows[half:], strict=True)

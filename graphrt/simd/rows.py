@@ -20,7 +20,7 @@ class Row:
     size: Count
     dtype: str
     at: Callable[[Index], Value]
-    reserve: Callable[[], Pointer]  # Gives private memory for one row of this size.
+    reserve: Callable[..., Pointer]  # Gives private memory for one such row, or a size and type.
     stored: bool = False  # Whether reading it is only a load.
 
     __iter__ = None  # Or Python's `sum` would index it for ever.
@@ -43,6 +43,10 @@ class Row:
     def _begin_pass(self) -> None:
         if self.k.mapping:  # The lanes of the two passes would be paired with each other.
             raise TypeError("a row cannot be reduced or kept inside `map`; do that before it")
+
+    def resized(self, size: Count, dtype: str) -> Row:
+        """A row of another fixed size and type, to reserve and then hold in that memory."""
+        return replace(self, size=size, dtype=dtype, reserve=lambda: self.reserve(size, dtype))
 
     def held_in(self, memory: Pointer) -> Row:
         """A row of this size that reads from `memory`."""

@@ -25,7 +25,8 @@ class Dot:
     intrinsic: str
     # "accumulate" takes the total and both factors; "multiply" takes the factors alone; "widen"
     # only adds neighbouring 16-bit products, which plain arithmetic must supply.
-    does: Literal["accumulate", "multiply", "widen"] = "accumulate"
+    # "halves" multiplies small unsigned bytes by signed ones, and keeps two 16-bit sums in a lane.
+    does: Literal["accumulate", "multiply", "widen", "halves"] = "accumulate"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Target:
     # Whether it has vector adders to spare beside its multipliers; see ops.packed.PairedMulMat.
     pairs: bool = False
     marks: tuple[str, ...] = ()  # Features that only tell which CPU this is.
+    lookup: str = ""  # The intrinsic that looks bytes up in a table of sixteen.
+
+    @property
+    def widens_halves(self) -> bool:
+        return "f16c" in self.features or self.arch == "aarch64"
 
     @property
     def panel_width(self) -> int:
@@ -54,7 +60,9 @@ def _x86(name: str, level: int, extra: tuple[str, ...], **dots: Dot) -> Target:
         features += ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
     # A tile's sums take 24 of 32 registers, or 12 of 16.
     lanes, vectors = (16, 4) if level == 4 else (8, 2)
-    return Target(name, "x86_64", f"x86-64-v{level}", features, lanes, vectors, dots=dots)
+    lookup = "llvm.x86.avx512.pshuf.b.512" if level == 4 else "llvm.x86.avx2.pshuf.b"
+    cpu = f"x86-64-v{level}"
+    return Target(name, "x86_64", cpu, features, lanes, vectors, dots=dots, lookup=lookup)
 
 
 def _baseline() -> Target:
@@ -69,9 +77,14 @@ def _vnni(bits: int) -> dict[str, Dot]:
     return {dtype: Dot(f"llvm.x86.avx512.{name}.{bits}") for dtype, name in names.items()}
 
 
+def _madd(words: str, nibbles: str) -> dict[str, Dot]:
+    return {"i16": Dot(f"llvm.x86.{words}", "multiply"), "u4": Dot(f"llvm.x86.{nibbles}", "halves")}
+
+
 def _neon(name: str, features: tuple[str, ...], bytes_dot: Dot) -> Target:
     # Five rows leave registers for the weights when they must be split into halves.
-    return Target(name, "aarch64", "", features, 4, 4, tile_rows=5, dots={"i8": bytes_dot})
+    dots, lookup = {"i8": bytes_dot}, "llvm.aarch64.neon.tbl1.v16i8"
+    return Target(name, "aarch64", "", features, 4, 4, tile_rows=5, dots=dots, lookup=lookup)
 
 
 # Fastest first.
@@ -82,13 +95,14 @@ TARGETS = (
         marks=("sse4a", "avx512vp2intersect"),
     ),
     _x86("avx512-vnni", 4, ("avx512vnni",), **_vnni(512)),
-    _x86("avx512", 4, (), i16=Dot("llvm.x86.avx512.pmaddw.d.512", "multiply")),
+    _x86("avx512", 4, (), **_madd("avx512.pmaddw.d.512", "avx512.pmaddubs.w.512")),
     _x86("avx2-vnni", 3, ("avxvnni",), **_vnni(256)),
-    _x86("avx2", 3, (), i16=Dot("llvm.x86.avx2.pmadd.wd", "multiply")),
+    _x86("avx2", 3, (), **_madd("avx2.pmadd.wd", "avx2.pmadd.ub.sw")),
     _neon("neon-dot", ("dotprod",), Dot("llvm.aarch64.neon.sdot.v4i32.v16i8")),
     _neon("neon", (), Dot("llvm.aarch64.neon.saddlp.v4i32.v8i16", "widen")),
     _baseline(),
 )
+WIDEST_PANEL = max(target.panel_width for target in TARGETS)
 
 
 @functools.cache

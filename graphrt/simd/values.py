@@ -28,7 +28,7 @@ Index: TypeAlias = "Value | Ramp | int"
 
 
 def llvm_type(dtype: str, lanes: int = 1) -> Any:
-    scalar = FLOATS.get(dtype) or ir.IntType(BITS[dtype])
+    scalar = ir.HalfType() if dtype == "half" else FLOATS.get(dtype) or ir.IntType(BITS[dtype])
     return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
 
 
@@ -233,7 +233,7 @@ class Pointer:
         elif isinstance(index, Value) and index.lanes > 1:
             loaded = self._gather(index)
         else:
-            loaded = (self + index)._load(1)
+            loaded = (self + index).load(1)
         return loaded.to(self.dtype)
 
     def __setitem__(self, index: Index, number: Number) -> None:
@@ -253,7 +253,7 @@ class Pointer:
         assert index.step == 1, "kernels write runs"
         self.k.ir.store(value.splat(self.k.target.lanes).ir, (self + index.start).ir, align=1)
 
-    def _load(self, lanes: int) -> Value:
+    def load(self, lanes: int) -> Value:
         loaded = self.k.ir.load(self.ir, typ=llvm_type(self._cell, lanes), align=1)
         return Value(self.k, loaded, self._cell, lanes)
 
@@ -263,7 +263,7 @@ class Pointer:
             order = [lane // 2 + lanes * (lane % 2) for lane in range(2 * lanes)]
             mask = (~k.zeros("bool") if mask is None else mask).shuffle(order, k.zeros("bool"))
         if mask is None:
-            return place._load(lanes)
+            return place.load(lanes)
         zeros = k.typed(0, self._cell).splat(mask.lanes)
         name = f"llvm.masked.load.{zeros.suffix}.p0"
         loaded = k.intrinsic(name, self._cell, zeros.lanes, place, mask, zeros)

@@ -9,6 +9,8 @@ from graphrt.blocks.checkpoint import Config
 from graphrt.graph.op import Array
 from graphrt.graph.tensor import Tensor
 
+LOGITS = "classify.logits"  # The name of the head's row, for those who want it raw.
+
 
 @dataclass(frozen=True)
 class Classification:

@@ -11,11 +11,15 @@ import numpy as np
 from graphrt import ops
 from graphrt.blocks.checkpoint import Weights
 from graphrt.blocks.layers import ACTIVATIONS, linear
-from graphrt.errors import InputError
-from graphrt.formats.sentence import POOLING_MODES, Dense, Normalize, SentenceSettings
+from graphrt.errors import GraphError, InputError
+from graphrt.formats.sentence import POOLING_MODES, Dense, Normalize
 from graphrt.graph.graph import Graph
-from graphrt.graph.tensor import Tensor
+from graphrt.graph.tensor import Tensor, ancestry
 from graphrt.tasks.texts import check_text
+from graphrt.tasks.usage import Usage
+
+# The row before a checkpoint's own modules, and after them.
+POOLED, PROJECTED = "embedding.pooled", "embedding.projected"
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Recipe:
 
     @staticmethod
     def chosen(
-        settings: SentenceSettings,
+        usage: Usage,
         pooling: Any = None,
         normalize: bool | None = None,
         dimensions: int | None = None,
@@ -38,52 +42,65 @@ class Recipe:
         """None means what the checkpoint declares."""
         if pooling is not None and pooling not in POOLING_MODES:
             raise InputError(f"pooling must be one of {', '.join(POOLING_MODES)}, not {pooling!r}")
-        unit = settings.modules[-1:] == (Normalize(),) if normalize is None else bool(normalize)
+        unit = usage.normalize if normalize is None else bool(normalize)
         # A checkpoint's own truncate_dim comes after its Normalize; a caller's cut comes before.
-        cuts = dimensions is not None or (bool(normalize) and settings.truncate_dim is not None)
-        modes = settings.pooling if pooling is None else (pooling,)
-        return Recipe(modes, unit, unit and cuts, prompted and not settings.include_prompt)
+        cuts = dimensions is not None or (bool(normalize) and usage.truncate_dim is not None)
+        modes = usage.pooling if pooling is None else (pooling,)
+        return Recipe(modes, unit, unit and cuts, prompted and not usage.include_prompt)
 
 
-def choose_prompt(settings: SentenceSettings, prompt: str | None, name: str | None) -> str:
+def choose_prompt(usage: Usage, prompt: str | None, name: str | None) -> str:
     if prompt is not None:
         check_text(prompt, "prompt")
         if name is not None:
             raise InputError("give prompt or prompt_name, not both")
         return prompt
-    name = settings.default_prompt_name if name is None else name
-    if name not in (None, *settings.prompts):
-        raise InputError(f"the model has no prompt named {name!r}; it has {list(settings.prompts)}")
-    return "" if name is None else settings.prompts[name]
+    name = usage.default_prompt_name if name is None else name
+    if name not in (None, *usage.prompts):
+        raise InputError(f"the model has no prompt named {name!r}; it has {list(usage.prompts)}")
+    return "" if name is None else usage.prompts[name]
 
 
-def choose_width(settings: SentenceSettings, dimensions: Any, width: int) -> int:
+def choose_width(usage: Usage, dimensions: Any, width: int) -> int:
     if dimensions is None:
-        return min(settings.truncate_dim or width, width)
+        return min(usage.truncate_dim or width, width)
     whole = isinstance(dimensions, int | np.integer) and not isinstance(dimensions, bool)
     if not whole or not 1 <= dimensions <= width:
         raise InputError(f"dimensions must be a whole number from 1 to {width}, not {dimensions!r}")
     return int(dimensions)
 
 
-class Embedder:
-    """Builds a checkpoint's modules after its transformer."""
+def add_entry(
+    graph: Graph, pooling: Sequence[str], modules: Sequence[Dense | Normalize], normalize: bool
+) -> None:
+    x = _pooled(graph, pooling, None).named(POOLED)
+    for module in modules:
+        x = _dense(x, module, Weights(module.tensors)) if isinstance(module, Dense) else _unit(x)
+    x.named(PROJECTED)
+    graph.output("embedding", (_unit(x) if normalize else x)[0])
+    graph.entry("embed", ["embedding"])
 
-    def __init__(self, modules: Sequence[Dense | Normalize]) -> None:
-        last_normalizes = list(modules[-1:]) == [Normalize()]  # Then it is the recipe's choice.
-        self._modules = [
-            (module, Weights(module.tensors)) if isinstance(module, Dense) else None
-            for module in (modules[:-1] if last_normalizes else modules)
-        ]
 
-    def build(self, graph: Graph, hidden: Tensor, recipe: Recipe) -> Tensor:
-        skipped = graph.input("skipped", (), "i32") if recipe.skips else None
-        x = ops.concat([_pool(hidden, mode, skipped) for mode in recipe.pooling], axis=-1)
-        for module in self._modules:
-            x = _unit(x) if module is None else _dense(x, *module)
-        if recipe.cuts:
-            x = ops.where(ops.arange(x.shape[-1]) < graph.input("dimensions", (), "i32"), x, 0)
-        return (_unit(x) if recipe.normalize else x)[0]
+def graph_for(model: Graph, recipe: Recipe) -> Graph:
+    """Pool as the recipe says, and put the result through the model's modules again."""
+    graph, names = model.with_outputs({}), model.names
+    skipped = graph.input("skipped", (), "i32") if recipe.skips else None
+    made = {names[POOLED]: _pooled(model, recipe.pooling, skipped)}
+    try:
+        for node in ancestry([names[PROJECTED]], stop=made):
+            if node not in made and any(x in made for x in node.inputs):
+                made[node] = Tensor(node.op, [made.get(x, x) for x in node.inputs])
+    except GraphError:
+        raise InputError("this model's modules need its own poolings, side by side") from None
+    x = made.get(names[PROJECTED], names[PROJECTED])
+    if recipe.cuts:
+        x = ops.where(ops.arange(x.shape[-1]) < graph.input("dimensions", (), "i32"), x, 0)
+    graph.output("embedding", (_unit(x) if recipe.normalize else x)[0])
+    return graph
+
+
+def _pooled(graph: Graph, modes: Sequence[str], skipped: Tensor | None) -> Tensor:
+    return ops.concat([_pool(graph.outputs["hidden"], mode, skipped) for mode in modes], axis=-1)
 
 
 def _pool(x: Tensor, mode: str, skipped: Tensor | None) -> Tensor:

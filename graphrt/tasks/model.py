@@ -9,26 +9,24 @@ from typing import Any, overload
 
 import numpy as np
 
-from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.errors import InputError, ModelError
-from graphrt.formats.checkpoint import Checkpoint
-from graphrt.formats.tokenizer import Encoded, Tokenizer, declared_length
+from graphrt.formats.settings import reading
+from graphrt.formats.tokenizer import Encoded, Tokenizer
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
-from graphrt.graph.origin import blaming
 from graphrt.graph.sizes import fixed
-from graphrt.models.builder import Architecture, Tokens, find_architecture, run_builder_file
 from graphrt.passes.precision import resolve_precision
 from graphrt.runtime.executable import Executable
 from graphrt.runtime.loader import LOADING, Loader
 from graphrt.runtime.program import Program, resolve_threads
 from graphrt.simd.targets import choose_target
-from graphrt.tasks import embedding, ranking
+from graphrt.tasks import embedding
 from graphrt.tasks.answering import Answer, Answerer
+from graphrt.tasks.blueprint import Blueprint
 from graphrt.tasks.classification import Classification
-from graphrt.tasks.embedding import Embedder, Recipe
+from graphrt.tasks.embedding import Recipe
 from graphrt.tasks.filling import Filler, Filling
-from graphrt.tasks.heads import Heads, check_rows
+from graphrt.tasks.heads import no_head
 from graphrt.tasks.ranking import Ranked
 from graphrt.tasks.runner import Inputs, Runner, inputs_of
 from graphrt.tasks.samples import SAMPLE_TEXTS
@@ -56,65 +54,42 @@ def load(
     max_length: int | None = None,
     revision: str | None = None,
     builder: str | os.PathLike[str] | None = None,
+    lowercase: bool | None = None,
 ) -> Model:
-    """Open a model by its hub name or its folder. `builder` is a Python file that defines it."""
-    resolve_precision(precision, choose_target())  # Bad options are refused before a download.
+    """Open a model by its hub name, its folder or its file (.grt, GGUF or ggml).
+
+    `builder` is a Python file that defines it. `lowercase` is for files that do not record it.
+    """
+    precision = resolve_precision(precision, choose_target())  # Refused before a download.
     threads = resolve_threads(threads)
-    with LOADING:
-        own = None if builder is None else run_builder_file(builder)
-    checkpoint = Checkpoint.open(model, revision)
-    with LOADING:  # Another thread's builder file may be in the registry just now.
-        architecture = find_architecture(Config(checkpoint.settings), own)
-    return Model(checkpoint, architecture, precision, threads, max_length)
+    return Model(
+        Blueprint.open(model, revision, builder, lowercase), precision, threads, max_length
+    )
 
 
 class Model:
     """Safe to share between threads. One text in gives one result; an iterable gives many."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        architecture: Architecture,
-        precision: str,
-        threads: int,
-        max_length: int | None,
+        self, blueprint: Blueprint, precision: str, threads: int, max_length: int | None
     ) -> None:
-        self.checkpoint, self.threads, self.target = checkpoint, threads, choose_target()
-        self.precision = resolve_precision(precision, self.target)
-        cfg, w = Config(checkpoint.settings), Weights(checkpoint.tensors)
-
-        self.graph = graph = Graph()
-        text = Tokens(graph.input("ids", ["n"], "i32"), graph.input("segments", ["n"], "i32"))
-        with blaming("the builder"):
-            hidden = check_rows(architecture(cfg, w, text), "a builder", "n")
-        graph.output("hidden", hidden)
-        graph.entry("encode", ["hidden"])
-        self._embedder = Embedder(checkpoint.sentence.modules)
-        declared = Recipe.chosen(checkpoint.sentence)
-        graph.output("embedding", self._embedder.build(graph, hidden, declared))
-        graph.entry("embed", ["embedding"])
-        self._heads = Heads(graph, architecture, cfg, w)
-        self.labels = self._heads.labels
+        self.blueprint, self.graph, self.labels = blueprint, blueprint.graph, blueprint.usage.labels
+        self.precision, self.threads, self.target = precision, threads, choose_target()
         # What the checkpoint is most likely wanted for.
-        self.task = next((task for task in self._heads.logits if task != "fill_mask"), "embed")
-
-        if text.max_length is not None:
-            check_count(text.max_length, "the builder's text.max_length")
-        self.max_length = _choose_length(checkpoint, text.max_length, max_length)
-        self._tokenizer = Tokenizer(
-            checkpoint.folder,
-            cfg.get("model_type", ""),
-            self.max_length,
-            lower_case=checkpoint.sentence.lower_case,
+        self.task = next(
+            task for task in ("classify", "tag", "answer", "embed") if task in self.graph.entries
         )
+        self.max_length = _choose_length(blueprint, max_length)
+        with reading(f"the tokenizer of {blueprint.path}"):
+            self._tokenizer = Tokenizer(blueprint.pipeline, self.max_length)
+            samples = self.samples() if precision != "f32" else []
         self.mask_token = self._tokenizer.mask_token
-        samples = self.samples() if self.precision != "f32" else []
-        self.loader = Loader(self.precision, self.target, threads, samples)
-        self._runner = Runner(checkpoint, self._tokenizer, self.loader)
+        self.loader = Loader(precision, self.target, threads, samples)
+        self._runner = Runner(blueprint, self._tokenizer, self.loader)
         self._programs: dict[Hashable, Executable] = {}
 
     def __repr__(self) -> str:
-        return f"<graphrt.Model {self.checkpoint.name!r}, {self.precision} on {self.target.name}>"
+        return f"<graphrt.Model {self.blueprint.name!r}, {self.precision} on {self.target.name}>"
 
     def embed(
         self,
@@ -126,12 +101,12 @@ class Model:
         dimensions: int | None = None,
     ) -> Array:
         """float32 [texts, width]. None means what sentence-transformers does with this model."""
-        settings, items = self.checkpoint.sentence, check_items(texts)
-        prefix = embedding.choose_prompt(settings, prompt, prompt_name)
-        recipe = Recipe.chosen(settings, pooling, normalize, dimensions, prompted=bool(prefix))
-        program = self._program(recipe, lambda: self._embedding_graph(recipe))
+        usage, items = self.blueprint.usage, check_items(texts)
+        prefix = embedding.choose_prompt(usage, prompt, prompt_name)
+        recipe = Recipe.chosen(usage, pooling, normalize, dimensions, prompted=bool(prefix))
+        program = self._program(recipe, lambda: embedding.graph_for(self.graph, recipe))
         width = fixed(program.signature.outputs["embedding"].shape[-1])
-        width = embedding.choose_width(settings, dimensions, width)
+        width = embedding.choose_width(usage, dimensions, width)
         skipped = self._tokenizer.prompt_length(prefix) if recipe.skips else 0
         options = {"dimensions": [width], "skipped": [skipped]}
         vectors = np.empty((len(items), width), np.float32)
@@ -152,19 +127,20 @@ class Model:
     def classify(self, texts: Texts) -> Any:
         """The best label and its score, and every label's."""
         items, finish = check_items(texts), partial(Classification.of, self.labels)
-        return _like(texts, self._runner.map(self._head("classify"), items, finish))
+        return _like(texts, self._runner.map(self._entry("classify"), items, finish))
 
     def score(self, pairs: Iterable[Any]) -> Array:
         """A cross-encoder's float32 score for each pair."""
-        self._heads.require("classify", self.checkpoint.name)
-        prefix = embedding.choose_prompt(self.checkpoint.sentence, None, None)
+        self._require("score")
+        prefix = embedding.choose_prompt(self.blueprint.usage, None, None)
         if np.iterable(pairs) and not isinstance(pairs, str):  # CrossEncoder takes lists too.
             pairs = [tuple(pair) if isinstance(pair, list) else pair for pair in pairs]
         items = prefixed(prefix, check_items(pairs))
         if single := [index for index, item in enumerate(items) if isinstance(item, str)]:
             raise InputError(f"item {single[0]} is one text; give a list of (query, document)")
-        program = self._program("score", self._scoring_graph)
-        return np.array(self._runner.map(program, items, lambda row: row[0]), np.float32)
+        return np.array(
+            self._runner.map(self._entry("score"), items, lambda row: row[0]), np.float32
+        )
 
     def rerank(
         self, query: str, documents: Iterable[str], top_k: int | None = None
@@ -184,7 +160,7 @@ class Model:
         """The entities in each text, which may be of any length."""
         items, tagger = check_items(texts, pairs=False), Tagger(self._tokenizer, self.labels)
         return _like(
-            texts, self._runner.map_windows(self._head("tag"), items, tagger.split, tagger.join)
+            texts, self._runner.map_windows(self._entry("tag"), items, tagger.split, tagger.join)
         )
 
     @overload
@@ -194,7 +170,7 @@ class Model:
     def answer(self, question: str | Iterable[str], context: str | Iterable[str]) -> Any:
         """The best span of a context of any length. Either may be many, or both as many."""
         items, reader = check_pairs(question, context), Answerer(self._tokenizer)
-        results = self._runner.map_windows(self._head("answer"), items, reader.split, reader.join)
+        results = self._runner.map_windows(self._entry("answer"), items, reader.split, reader.join)
         return _like(context, results) if isinstance(question, str) else results
 
     @overload
@@ -206,7 +182,7 @@ class Model:
         items, top_k, program = (
             check_items(text),
             check_count(top_k, "top_k"),
-            self._head("fill_mask"),
+            self._entry("fill_mask"),
         )
         filler = Filler(self._tokenizer, top_k)
         return _like(text, self._runner.map(program, items, filler.best, filler.inputs))
@@ -249,29 +225,21 @@ class Model:
         encoded = self._runner.tokenize(check_items(texts))
         return [self._with_masks(each, self._tokenizer.mask_places(each)) for each in encoded]
 
-    def samples(self) -> list[Inputs]:
+    def samples(self, texts: Iterable[str] = SAMPLE_TEXTS) -> list[Inputs]:
         """What `graph` takes for a few hundred tokens of built-in text."""
-        encoded = (each for each in map(self._tokenizer.encode, SAMPLE_TEXTS) if each.ids)
+        encoded = (each for each in map(self._tokenizer.encode, texts) if each.ids)
         return [self._with_masks(each, range(0, len(each.ids), 3)) for each in encoded]
 
     def _with_masks(self, encoded: Encoded, places: Iterable[int]) -> Inputs:
         masks = {"masks": list(places)} if "masks" in self.graph.inputs else {}
         return {**inputs_of(encoded), **masks}
 
-    def _scoring_graph(self) -> Graph:
-        scores = ranking.relevance(self.checkpoint, self._heads.logits["classify"])
-        return self.graph.with_outputs({"relevance": scores})
-
-    def _head(self, task: str) -> Executable:
-        self._heads.require(task, self.checkpoint.name)
-        return self._entry(task)
-
-    def _embedding_graph(self, recipe: Recipe) -> Graph:
-        graph = self.graph.with_outputs({})
-        graph.output("embedding", self._embedder.build(graph, self.graph.outputs["hidden"], recipe))
-        return graph
+    def _require(self, task: str) -> None:
+        if task not in self.graph.entries:
+            raise no_head(self.blueprint.name, task, self.blueprint.usage.absent)
 
     def _entry(self, name: str) -> Executable:
+        self._require(name)
         return self._program(name, lambda: self.graph.select(name))
 
     def _program(
@@ -280,11 +248,11 @@ class Model:
         if key not in self._programs:
             with LOADING:
                 if key not in self._programs:
-                    self.checkpoint.verify()
+                    self.blueprint.verify()
                     built = graph()
-                    name = f"{self.checkpoint.name}: {', '.join(built.outputs)}"
+                    name = f"{self.blueprint.name}: {', '.join(built.outputs)}"
                     self._programs[key] = self.loader.load(built, name if cached else None)
-                    self.checkpoint.tensors.release()  # Packing may have read them all.
+                    self.blueprint.release()  # Packing may have read them all.
         return self._programs[key]
 
 
@@ -292,14 +260,14 @@ def _like(texts: object, results: list[Any]) -> Any:
     return results[0] if isinstance(texts, str) else results
 
 
-def _choose_length(checkpoint: Checkpoint, positions: int | None, asked: int | None) -> int:
+def _choose_length(blueprint: Blueprint, asked: int | None) -> int:
+    name, positions = blueprint.name, blueprint.usage.positions
     if asked is None:
-        declared = checkpoint.sentence.max_length or declared_length(checkpoint.folder)
-        if limits := [limit for limit in (declared, positions) if limit is not None]:
+        if limits := [limit for limit in (blueprint.usage.max_length, positions) if limit]:
             return min(limits)
-        raise ModelError(f"{checkpoint.name} declares no limit on length; give max_length")
+        raise ModelError(f"{name} declares no limit on length; give max_length")
     if not isinstance(asked, int | np.integer):
         raise InputError(f"max_length must be a whole number, not {asked!r}")
     if positions is not None and asked > positions:
-        raise InputError(f"max_length is {asked}, but {checkpoint.name} has {positions} positions")
+        raise InputError(f"max_length is {asked}, but {name} has {positions} positions")
     return int(asked)

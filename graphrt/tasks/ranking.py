@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from graphrt.blocks.checkpoint import Config
 from graphrt.blocks.layers import ACTIVATIONS
 from graphrt.errors import ModelError
-from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.sentence import activation_of
+from graphrt.graph.graph import Graph
 from graphrt.graph.tensor import Tensor
 
 
@@ -18,16 +18,18 @@ class Ranked:
     score: float
 
 
-def relevance(checkpoint: Checkpoint, logits: Tensor) -> Tensor:
+def add_entry(graph: Graph, logits: Tensor, cfg: Config, activation: str | None) -> dict[str, str]:
+    """Returns the reason if the classifier cannot rank. It is still good for classifying."""
     if logits.shape[1] != 1:
-        raise ModelError(
-            f"{checkpoint.name} gives {logits.shape[1]} scores for a pair, and ranking needs one; "
-            "classify the pairs instead"
+        return {"score": f"it gives {logits.shape[1]} scores for a pair, and ranking needs one"}
+    try:
+        torch_class = (
+            activation
+            or cfg.section("sentence_transformers").get("activation_fn", "")
+            or cfg.get("sbert_ce_default_activation_function", "torch.nn.Sigmoid")
         )
-    cfg = Config(checkpoint.settings)
-    torch_class = (
-        checkpoint.sentence.activation
-        or cfg.section("sentence_transformers").get("activation_fn", "")
-        or cfg.get("sbert_ce_default_activation_function", "torch.nn.Sigmoid")
-    )
-    return ACTIVATIONS[activation_of(torch_class, checkpoint.name)](logits)[0]
+        graph.output("relevance", ACTIVATIONS[activation_of(torch_class, "it")](logits)[0])
+    except ModelError as error:
+        return {"score": str(error).replace(str(cfg.settings.path), "its config")}
+    graph.entry("score", ["relevance"])
+    return {}

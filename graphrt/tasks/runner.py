@@ -11,7 +11,6 @@ from typing import TypeVar
 import numpy as np
 
 from graphrt.errors import InputError, ModelError, TruncationWarning
-from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.tokenizer import Encoded, Tokenizer
 from graphrt.graph.op import Array
 from graphrt.graph.origin import frames_inside
@@ -20,6 +19,7 @@ from graphrt.runtime.chunks import chunks
 from graphrt.runtime.executable import Executable
 from graphrt.runtime.loader import Loader
 from graphrt.runtime.pool import POOL, Crew
+from graphrt.tasks.blueprint import Blueprint
 from graphrt.tasks.texts import Item, likely_tokens
 
 T = TypeVar("T")
@@ -33,8 +33,8 @@ def inputs_of(encoded: Encoded) -> Inputs:
 
 
 class Runner:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, loader: Loader) -> None:
-        self.checkpoint, self.tokenizer, self.loader = checkpoint, tokenizer, loader
+    def __init__(self, blueprint: Blueprint, tokenizer: Tokenizer, loader: Loader) -> None:
+        self.blueprint, self.tokenizer, self.loader = blueprint, tokenizer, loader
         self._looked_up = 0
 
     def tokenize(self, items: Sequence[Item]) -> list[Encoded]:
@@ -103,7 +103,7 @@ class Runner:
         return [result for part in self._in_chunks(run_chunk, items) for result in part]
 
     def verify(self) -> None:
-        self.checkpoint.verify()
+        self.blueprint.verify()
         self.loader.verify()
 
     def _in_chunks(self, function: Callable[[range, Crew], T], items: Sequence[Item]) -> list[T]:
@@ -142,7 +142,7 @@ class Runner:
                 n for n, x in zip(owners, results, strict=True) if not np.isfinite(x).all()
             )
             raise ModelError(
-                f"{self.checkpoint.name} gave NaN or infinity for item {index}; "
+                f"{self.blueprint.name} gave NaN or infinity for item {index}; "
                 "its weights or its builder are at fault, and `graphrt check` shows where"
             )
         return results
@@ -152,7 +152,7 @@ class Runner:
         self._looked_up += tokens
         if self._looked_up > _LOOKUPS_PER_RELEASE:
             self._looked_up = 0
-            self.checkpoint.tensors.release()
+            self.blueprint.release()
 
     def _report_cuts(self, cut: int, total: int) -> None:
         if cut:

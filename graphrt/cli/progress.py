@@ -1,0 +1,53 @@
+"""A bar on a terminal, and otherwise a line now and then. Short runs show neither."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_FIRST_REPORT, _REPORT_EVERY = 2, 10  # In seconds, when no terminal is watching.
+
+
+@contextmanager
+def progress(unit: str, scrolls: bool = False) -> Iterator[Callable[[int, int | None], None]]:
+    """Gives a function that takes how many are done, and their total if that is known."""
+    began, due = time.monotonic(), float(_FIRST_REPORT)
+    bar: Progress | None = None
+    # Results that scroll past on the same terminal would tear a bar.
+    watched = sys.stderr.isatty() and not scrolls
+
+    def report(done: int, total: int | None) -> None:
+        nonlocal due, bar
+        elapsed = time.monotonic() - began
+        if watched and (bar or done != total):
+            bar = bar or _bar(unit, total)
+            bar.update(bar.task_ids[0], completed=done)
+        elif elapsed >= due and done != total:
+            due, whole = elapsed + _REPORT_EVERY, f" of {total:,}" if total else ""
+            click.echo(f"graphrt: {done:,}{whole} {unit}, {done / elapsed:,.0f} a second", err=True)
+
+    try:
+        yield report
+    finally:
+        if bar:
+            bar.stop()
+
+
+def _bar(unit: str, total: int | None) -> Progress:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    remaining = TimeRemainingColumn(elapsed_when_finished=True)
+    columns = (BarColumn(), MofNCompleteColumn(), unit, remaining)
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    bar.add_task("", total=total)
+    bar.start()
+    return bar

@@ -1,0 +1,182 @@
+"""Products with weights in blocks. A panel is decoded as it is needed, and then used by many rows.
+
+The blocks' bytes are transposed first, while they are few. From then on each lane is one column,
+and every field is at a place that is known when compiling.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from graphrt.codegen.abi import CACHE_LINE
+from graphrt.codegen.tiles import Panel, Prefetch, accumulate, sum_type
+from graphrt.graph.encodings import ENCODINGS, Encoding
+from graphrt.ops.encoded import BlockReader, EncodedMulMat, GroupRows
+from graphrt.ops.packed import PairedMulMat, word_size
+from graphrt.simd.kernel import Kernel
+from graphrt.simd.values import BITS, Pointer, Value
+
+
+@dataclass(frozen=True)
+class EncodedTile:
+    """A tile that sums one group at a time in registers, and adds it, scaled, to its output.
+
+    For each group its panel holds the words of codes, then the scales, then any offsets, then any
+    products of the codes' halves.
+    """
+
+    product: EncodedMulMat
+
+    def __str__(self) -> str:
+        return "_".join(map(str, self.rows.attributes.values()))
+
+    @property
+    def rows(self) -> GroupRows:
+        return self.product.rows
+
+    @property
+    def encoding(self) -> Encoding:
+        return ENCODINGS[self.product.encoding]
+
+    @property
+    def paired(self) -> int:
+        return PairedMulMat.PAIRED * self.rows.pairs
+
+    @property
+    def stride(self) -> int:
+        """How many words a column has for each group."""
+        return self.rows.words + 1 + self.rows.totals + self.rows.pairs
+
+    def vectors(self, k: Kernel) -> int:
+        return self.paired + 1 if self.paired else k.target.tile_vectors
+
+    def decode(self, k: Kernel, blocks: Pointer, row_bytes: int, out: Pointer) -> None:
+        """Write the panel of the rows that start at `blocks`."""
+
+        def body(k: Kernel, blocks: Pointer, out: Pointer) -> None:
+            width, encoding = self.vectors(k) * k.target.lanes, self.encoding
+            with k.loop(row_bytes // encoding.nbytes) as block:
+                with k.loop(0, width, k.target.lanes) as column:
+                    start = blocks + (column * row_bytes + block * encoding.nbytes)
+                    place = out + (block * (encoding.groups * self.stride * width) + column)
+                    for word, vector in enumerate(
+                        self._words(k, _reader(k, encoding, start, row_bytes))
+                    ):
+                        place[k.ramp(word * width)] = vector.bits("i32")
+
+        name = f"decode_{self.product.encoding}_{row_bytes}_{self}"
+        k.call(k.module.define(name, ["u8*", "i32*"], body), blocks, out)
+
+    def __call__(
+        self,
+        k: Kernel,
+        dtype: str,
+        rows: list[Pointer],
+        panel: Panel,
+        out: list[Pointer],
+        prefetch: Prefetch | None,
+    ) -> None:
+        lanes, words = k.target.lanes, self.rows.words
+        columns = [k.ramp(vector * lanes) for vector in range(self.vectors(k))]
+        width, results = len(columns) * lanes, [[k.var(k.zeros()) for _ in columns] for _ in rows]
+        with k.loop(panel.depth) as group:
+            if prefetch:
+                with k.loop(0, prefetch.pace, CACHE_LINE) as line:
+                    (prefetch.start + (group * prefetch.pace + line)).prefetch()
+            codes = panel.words + group * (self.stride * width)
+            records = [row + group * self.rows.stride for row in rows]
+            scales, offsets = ((codes + (words + n) * width).cast("f32") for n in range(2))
+            halves = codes + (self.stride - 1) * width
+            sums = [
+                [
+                    k.var(self._start(k, record, halves[column] if vector < self.paired else None))
+                    for vector, column in enumerate(columns)
+                ]
+                for record in records
+            ]
+            unsigned = dtype.startswith("u")
+            part = Panel(codes.cast(sum_type(dtype)), words, len(columns), self.paired, unsigned)
+            accumulate(k, dtype, records, part, sums)
+            for record, totals, row in zip(records, sums, results, strict=True):
+                for column, total, result in zip(columns, totals, row, strict=True):
+                    offset = offsets[column] if self.rows.totals else None
+                    result.value = self._scaled(
+                        k,
+                        record,
+                        k.summed(dtype, total.value),
+                        scales[column],
+                        offset,
+                        result.value,
+                    )
+        for pointer, row in zip(out, results, strict=True):
+            for column, result in zip(columns, row, strict=True):
+                pointer.cast("f32")[column] = result.value
+
+    def _note(self, record: Pointer, name: str, dtype: str) -> Value:
+        return record.cast(dtype)[self.rows.words + self.rows.notes.index(name)]
+
+    def _start(self, k: Kernel, record: Pointer, halves: Value | None) -> Value:
+        if halves is not None:
+            return self._note(record, "paired_start", "i32") - halves
+        zeros = k.zeros(sum_type(self.rows.dtype))
+        return zeros + self._note(record, "start", "i32") if self.rows.zero else zeros
+
+    def _scaled(
+        self,
+        k: Kernel,
+        record: Pointer,
+        total: Value,
+        scale: Value,
+        offset: Value | None,
+        before: Value,
+    ) -> Value:
+        if "step" in self.rows.notes:
+            scale = scale * self._note(record, "step", "f32")
+        if offset is not None:
+            before = k.fma(offset, self._note(record, "total", "f32"), before)
+        return k.fma(total.to("f32"), scale, before)
+
+    def _halves(self, k: Kernel, words: list[Value]) -> Value:
+        total, half = k.zeros("i32"), len(words) // 2
+        for low, high in zip(words[:half], words[half:], strict=True):
+            total = k.dot("i16", total, low, high)
+        return total
+
+    def _words(self, k: Kernel, read: BlockReader) -> Iterator[Value]:
+        """One block of one vector of columns, as the panel holds it."""
+        encoding, dtype, size = self.encoding, self.rows.dtype, word_size(self.rows.dtype)
+        for group in range(encoding.groups):
+            words = []
+            for first in range(group * encoding.group, (group + 1) * encoding.group, size):
+                held = "i32" if dtype == "f32" else dtype
+                word = read.unsigned(encoding.codes, range(first, first + size), held)
+                words.append((word - (encoding.codes.zero - self.rows.zero)).to(dtype))
+                yield words[-1]
+            yield from (x for x in encoding.factors(read, group) if x is not None)
+            if self.rows.pairs:
+                yield self._halves(k, words)
+
+
+def _reader(k: Kernel, encoding: Encoding, block: Pointer, row_bytes: int) -> BlockReader:
+    """Reads the same block of a vector of rows, each into the 32 bits of its own lane."""
+    lanes = k.target.lanes
+
+    @functools.cache
+    def words(start: int) -> list[Value]:
+        """A chunk's four words. Chunks are joined into vectors, then flipped in squares of four."""
+        chunks = [(block + (row * row_bytes + start)).cast("i32").load(4) for row in range(lanes)]
+        return k.transpose([k.join(chunks[n::4]) for n in range(4)])
+
+    def fetch(start: int, offsets: list[int], dtype: str) -> Value:
+        word, spare = words(start)[offsets[0] // 4].bits("i8"), BITS[dtype] // 8 - 1
+        order = [
+            byte
+            for lane in range(lanes)
+            for offset in offsets
+            for byte in (4 * lane + offset % 4, *[4 * lanes] * spare)
+        ]
+        return word.shuffle(order, k.zeros("i32").bits("i8")).bits(dtype)
+
+    return BlockReader(k, encoding, fetch)

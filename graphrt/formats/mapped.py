@@ -1,0 +1,144 @@
+"""Files that are mapped, not read: their tensors as views, and their headers through a cursor."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import struct
+import time
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphrt.errors import ModelError
+from graphrt.formats.settings import reading
+from graphrt.graph.encodings import ENCODINGS, row_bytes
+from graphrt.graph.op import DTYPES
+
+_WORTH_RELEASING = 128 << 20
+_MOST_AXES = 8
+
+
+class Place(NamedTuple):
+    """Where a tensor is in its file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int  # Of the bytes that it may use.
+    strides: tuple[int, ...] | None = None  # In bytes; None if it is contiguous.
+
+    @staticmethod
+    def at(start: int, name: str, dtype: str, shape: tuple[int, ...]) -> Place:
+        """A contiguous tensor, as a header that may be damaged describes it."""
+        whole = all(type(size) is int and size > 0 for size in shape) and len(shape) <= _MOST_AXES
+        row = row_bytes(dtype, shape[-1] if shape else 1) if whole else None
+        if row is None:
+            raise ValueError(f"{name!r:.80} cannot be {dtype} with the shape {list(shape)!s:.80}")
+        return Place(dtype, shape, start, start + math.prod(shape[:-1]) * row)
+
+
+class Stored(NamedTuple):
+    """A tensor as it lies in its file, which need not be at an aligned address."""
+
+    array: np.ndarray  # For bf16 it is uint16, and for an encoding its rows are bytes.
+    dtype: str
+    identity: str  # Changes whenever the numbers may have.
+
+
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path), path.open("rb") as file:
+            self._descriptor = os.dup(file.fileno())
+            weakref.finalize(self, os.close, self._descriptor)
+            self.identity = _identity(self._descriptor)
+            self._opened_as = self._state()
+            self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def require(self, size: int) -> None:
+        if size > len(self.data):
+            raise ValueError(f"it is cut short: it has {len(self.data):,} of {size:,} bytes")
+
+    def view(self, name: str, place: Place) -> Stored:
+        dtype, shape, start, stop, strides = place
+        with reading(f"{name} in {self.path}"):
+            data = np.frombuffer(self.data, np.uint8, stop - start, start)
+            if dtype in ENCODINGS:
+                array = data.reshape(*shape[:-1], -1)
+            else:
+                array = np.ndarray(shape, DTYPES[dtype], data, strides=strides)
+            if array.nbytes > len(data):
+                raise ValueError("it is larger than its storage")
+        return Stored(np.asarray(array, order="C"), dtype, f"{self.identity} {place}")
+
+    def verify(self) -> None:
+        """Raise if the file changed under its map: reading a truncated map kills the process."""
+        if self._state() != self._opened_as:
+            raise ModelError(f"{self.path} was changed while in use; load the model again")
+
+    def release(self) -> None:
+        """Stop counting what has been read as this process's memory. It stays readable."""
+        if len(self.data) > _WORTH_RELEASING and hasattr(mmap, "MADV_DONTNEED"):
+            self.data.madvise(mmap.MADV_DONTNEED)
+
+    def _state(self) -> tuple[int, int]:
+        # Not the change time: deleting or renaming a file moves that, and harms no map.
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+class Cursor:
+    """Reads little-endian fields in turn. No length that a file gives can lead past its end."""
+
+    def __init__(self, file: MappedFile, position: int = 0) -> None:
+        self.file, self.position = file, position
+
+    def take(self, size: int, most: int) -> bytes:
+        if not 0 <= size <= most:
+            raise ValueError(f"the length before byte {self.position:,} is damaged")
+        self.file.require(self.position + size)
+        self.position += size
+        return self.file.data[self.position - size : self.position]
+
+    def fields(self, codes: str) -> tuple[Any, ...]:
+        size = struct.calcsize(f"<{codes}")
+        return struct.unpack(f"<{codes}", self.take(size, size))
+
+    def texts(self, count: int, length_code: str, longest: int) -> list[str]:
+        """Strings that each follow their length. Vocabularies come this way, so it is inlined."""
+        length, data, at, texts = (
+            struct.Struct(f"<{length_code}"),
+            self.file.data,
+            self.position,
+            [],
+        )
+        unpack, skip, end = length.unpack_from, length.size, len(data)
+        for _ in range(count):
+            start = at + skip
+            at = start + unpack(data, at)[0] if start <= end else start
+            if at - start > longest:
+                raise ValueError(f"the length before byte {start:,} is damaged")
+            if at > end:
+                raise ValueError("it is cut short, in its header")
+            texts.append(data[start:at].decode())
+        self.position = at
+        return texts
+
+
+def _identity(descriptor: int) -> str:
+    """Stands for a file's content, which would take too long to hash.
+
+    Its change time cannot be set back, but it moves in ticks. So the tick of the last write is
+    waited out before anything is read.
+    """
+    status = os.fstat(descriptor)
+    tick = 0.02 if status.st_ctime_ns % 10**9 else 2
+    if 0 < (rest := status.st_ctime + tick - time.time()) <= tick:
+        time.sleep(rest)
+    return repr(
+        [getattr(status, f"st_{x}") for x in ("dev", "ino", "size", "mtime_ns", "ctime_ns")]
+    )

@@ -1,0 +1,64 @@
+"""What the tasks expect of a graph. One that comes from a file is held to it before it runs."""
+
+from __future__ import annotations
+
+import math
+
+from graphrt.graph.graph import Graph
+from graphrt.graph.op import Type
+from graphrt.graph.sizes import Shape, as_shape, fixed, product, terms
+from graphrt.graph.sources import Input
+from graphrt.ops.encoded import leaves
+from graphrt.tasks.classification import LOGITS
+from graphrt.tasks.embedding import POOLED, PROJECTED
+from graphrt.tasks.usage import Usage
+
+_INPUTS = {"ids": "n", "segments": "n", "masks": "m"}
+_ANY = 0  # Any fixed width.
+_SPARE_ELEMENTS, _HIGHEST_POWER, _MOST_AXES = 2**24, 3, 16
+
+
+def check_interface(graph: Graph, usage: Usage) -> None:
+    wanted = {name: _INPUTS[name] for name in _INPUTS if name != "masks" or name in graph.inputs}
+    declared = {name: Input(name, as_shape(size), "i32") for name, size in wanted.items()}
+    if {name: tensor.op for name, tensor in graph.inputs.items()} != declared:
+        raise ValueError(f"its graph does not take {' and '.join(wanted)}")
+    count = len(usage.labels) or -1
+    entries = {
+        "encode": ("hidden", ["n", _ANY]),
+        "embed": ("embedding", [_ANY]),
+        "classify": ("scores", [count]),
+        "score": ("relevance", [1]),
+        "tag": ("tags", ["n", count]),
+        "answer": ("answer_logits", ["n", 2]),
+        "fill_mask": ("words", ["m", _ANY]),
+    }
+    for entry in {"encode", "embed", *graph.entries} & set(entries):
+        output, shape = entries[entry]
+        if graph.entries.get(entry) != (output,) or not _fits(
+            graph.outputs[output].type, as_shape(shape)
+        ):
+            raise ValueError(f"its graph's entry {entry} does not give {output}")
+    rows = {POOLED: _ANY, PROJECTED: _ANY}
+    for name, width in (
+        rows | ({LOGITS: count} if {"classify", "score"} & set(graph.entries) else {})
+    ).items():
+        if name not in graph.names or not _fits(graph.names[name].type, (1, width)):
+            raise ValueError(f"its graph has no row named {name}")
+    _check_sizes(graph)
+
+
+def _fits(found: Type, shape: Shape) -> bool:
+    sizes = zip(found.shape, shape, strict=False)
+    alike = all(a == b or (b == _ANY and isinstance(a, int)) for a, b in sizes)
+    return alike and (found.dtype, len(found.shape)) == ("f32", len(shape))
+
+
+def _check_sizes(graph: Graph) -> None:
+    """A few bytes of a file could otherwise ask for all the memory that there is."""
+    room = _SPARE_ELEMENTS + sum(math.prod(map(fixed, x.shape)) for x in leaves(graph))
+    for node in graph.nodes():
+        size = terms(product(node.shape[: _MOST_AXES + 1]))
+        huge = sum(abs(count) for _, count in size) > room or len(size[0][0]) > _HIGHEST_POWER
+        if huge or node.ndim > _MOST_AXES:
+            raise ValueError(f"its graph has a {node.op.name} too large for its weights")

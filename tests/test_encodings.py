@@ -1,0 +1,97 @@
+"""Block encodings, against the `gguf` package: decoding, lookups and products on every target."""
+
+import gguf
+import numpy as np
+import pytest
+from guarded import run_guarded
+from thinning import combinations
+
+import graphrt as rt
+from graphrt import ops
+from graphrt.graph.encodings import ENCODINGS, Blocks
+from graphrt.ops.encoded import weights
+from graphrt.simd.targets import host_targets
+
+KNOWN = [name for name in ENCODINGS if not name.endswith("_old")]
+TOLERANCES = {"f32": 2e-6, "int16": 1e-4, "int8": 2e-2}
+
+
+def random_blocks(name, rows, width, seed=0):
+    """Every bit is random, but for the floats, which are kept moderate."""
+    random, encoding = np.random.default_rng(seed), ENCODINGS[name]
+    blocks = Blocks(random.integers(0, 256, (rows * width // encoding.size, encoding.nbytes), "u1"))
+    for start in {encoding.unit, encoding.floor} - {None}:
+        reals = random.normal(0, 1e-3, len(blocks.data))
+        blocks.put_real(start, reals.astype("f2" if encoding.real == "f16" else "f4"))
+    return blocks.data.reshape(rows, -1)
+
+
+def expected(name, blocks):
+    if name in KNOWN:
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])
+    fields = [("d", "f4"), *[("m", "f4")] * (name == "q4_1_old"), ("q", "u1", 16)]
+    old = blocks.view(fields).reshape(-1)
+    codes = np.stack([old["q"] & 15, old["q"] >> 4], axis=-1).reshape(-1, 32).astype("f4")
+    d = old["d"][:, None]
+    values = d * codes + old["m"][:, None] if name == "q4_1_old" else d * (codes - 8)
+    return values.reshape(len(blocks), -1)
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_numpy_decodes_exactly(name):
+    blocks = random_blocks(name, 5, 512)
+    np.testing.assert_array_equal(ENCODINGS[name].decode(blocks), expected(name, blocks))
+
+
+def check_kernels(name, precision):
+    width = 3 * ENCODINGS[name].size
+    blocks, random = random_blocks(name, 75, width), np.random.default_rng(1)
+    g, w, table = rt.Graph(), weights("w", blocks, name), expected(name, blocks)
+    g.output("rows", ops.get_rows(w, g.input("ids", ["n"], "i32")))
+    g.output("product", ops.mul_mat(w, g.input("x", ["n", width])) + 1)
+    batch = [
+        {"ids": random.integers(0, 75, n), "x": random.normal(0.5, 1, (n, width))} for n in (1, 9)
+    ]
+    program = rt.compile(g, precision)
+    assert any(np.shares_memory(x, blocks) for x in program.executable.shared.values())
+    assert all(x.nbytes <= blocks.nbytes for x in program.executable.shared.values())
+    guarded, ordinary = run_guarded(g, batch, precision)
+    for inputs, found, again in zip(batch, guarded, ordinary, strict=True):
+        np.testing.assert_array_equal(found["rows"], table[inputs["ids"]])
+        wanted = inputs["x"] @ table.T.astype("f8")
+        error = np.linalg.norm(found["product"] - 1 - wanted) / np.linalg.norm(wanted)
+        assert error < TOLERANCES[precision] + 1e-7 / np.sqrt(np.mean(wanted**2))
+        for other in (again, program.run(**inputs)):
+            np.testing.assert_array_equal(found["product"], other["product"])
+
+
+CASES = combinations(ENCODINGS, TOLERANCES)
+
+
+@pytest.mark.parametrize(("number", "case"), list(enumerate(CASES)), ids=str)
+def test_kernels_match_the_decoded_weights(number, case, monkeypatch):
+    targets = host_targets()  # Each takes its turn; all three precisions see them all.
+    monkeypatch.setenv("GRAPHRT_TARGET", targets[(number + number // 3) % len(targets)].name)
+    check_kernels(*case)
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_sums_are_exact_at_the_extremes(precision, target):
+    blocks = np.tile(np.array([0, 0x3C, *[0x80] * 16, *[0x7F] * 16], "u1"), (64, 8))  # Unit 1.
+    g = rt.Graph()
+    g.output("y", ops.mul_mat(weights("w", blocks, "q8_0"), g.input("x", ["n", 256])))
+    x = np.array([[1] * 256, [-1] * 256, ([-1] * 16 + [1] * 16) * 8], "f4")
+    found = rt.compile(g, precision).run(x=x)["y"]
+    np.testing.assert_allclose(found, x @ expected("q8_0", blocks).T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_nan_stays_in_its_row_and_every_stage_can_be_interpreted(precision):
+    g, blocks = rt.Graph(), random_blocks("q4_1", 64, 64)
+    g.output("y", ops.mul_mat(weights("w", blocks, "q4_1"), g.input("x", ["n", 64])))
+    x = np.random.default_rng(0).normal(size=(3, 64)).astype("f4")
+    x[1, 40] = np.nan
+    found = rt.compile(g, precision).run(x=x)["y"]
+    assert np.isnan(found[1]).all() and np.isfinite(found[::2]).all()
+    last = rt.inspect(g, precision=precision).stage("scheduled")
+    np.testing.assert_allclose(found[::2], rt.interpret(last, x=x)["y"][::2], atol=1e-5)
