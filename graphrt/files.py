@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,3 +35,18 @@ def replacing(path: str | os.PathLike[str], mode: int | None = None) -> Iterator
         raise
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """An empty draft to fill. It becomes `path`, which must not hold anything, when it is whole."""
+    final = Path(path).absolute()
+    draft = final.with_name(f".{final.name:.100}.{os.urandom(6).hex()}")
+    try:
+        draft.mkdir()
+        yield draft
+        draft.rename(final)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -7,9 +7,9 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import click
 
@@ -20,29 +20,67 @@ from graphrt.errors import Error, TruncationWarning
 from graphrt.files import replacing
 from graphrt.tables.batch import Batch, Row
 from graphrt.tables.writing import WRITERS, JsonWriter, Results, TextWriter, Writer
+from graphrt.tasks.jobs import JOBS, items_of
 from graphrt.tasks.model import Model
 
 Done = Iterable[tuple[Batch, Results]]
 
 
 @dataclass
-class Job:
-    compute: Callable[[Model, Batch], Results]
-    example: Callable[[Model], Row]  # A row of results, for their names and types.
+class Work:
+    """A job, as one command does it."""
+
+    task: str
     show: Callable[[Row], str]  # A row of results as plain text.
+    options: dict[str, Any] = field(default_factory=dict)
+    first: str | None = None  # From -q: the first of every pair.
+    pairs: bool = False  # Whether it takes pairs in place of texts.
     arrange: Callable[[Done], Done] = iter
-    vectors: bool = False
+    adds: Row = field(default_factory=dict)  # An example of the results that `arrange` adds.
     doubts: Callable[[Model, tuple[str, ...]], bool] | None = None  # Might it refuse these texts?
 
+    def compute(self, model: Model, batch: Batch) -> Results:
+        return JOBS[self.task].compute(model, items_of(batch, self.first), **self.options)
 
-def run(job: Job, open_model: Opener, texts: Texts, output: Path | None, as_json: bool) -> None:
-    kind = _choose_writer(output, as_json, job.vectors)
+
+def run(
+    job: Work, texts: Texts, open_model: Opener, output: Path | None, as_json: bool, on_ray: bool
+) -> None:
+    if on_ray:
+        if texts.file is None or output is None or is_stdout(output) or as_json:
+            raise click.UsageError("--ray takes Parquet from -f, and writes Parquet to -o")
+        texts.format = texts.format or ("parquet" if texts.file.is_dir() else None)
+    columns = JOBS[job.task].columns[job.first is not None :]
+    texts.choose(*columns, counts=(1, 2) if job.pairs else (), hint="-q")
+    if on_ray and output:
+        return _run_on_ray(job, texts, open_model, output)
+    return _run_here(
+        job, texts, open_model, output, _choose_writer(output, as_json, job.task == "embed")
+    )
+
+
+def _run_on_ray(job: Work, texts: Texts, open_model: Opener, output: Path) -> None:
+    from graphrt.ray import run
+
+    check_suffix(output, ".parquet", ".pq")
+    if texts.format != "parquet" or texts.file is None:
+        raise click.UsageError(f"--ray reads Parquet, and {texts.file} is not")
+    if output.exists():
+        raise click.UsageError(f"{output} exists; --ray writes a new folder")
+    arguments = {"task": job.task, "columns": texts.columns, "query": job.first, **job.options}
+    cpus = open_model.options["threads"] or 1
+    run(open_model(), arguments, texts.file, output, cpus, texts.batch_size)
+
+
+def _run_here(
+    job: Work, texts: Texts, open_model: Opener, output: Path | None, kind: type[Writer]
+) -> None:
     with ExitStack() as stack:
         file = stack.enter_context(_opened(output))
         if texts.rereadable:  # A fault near the top should not wait for a download.
             next(texts.batches(), None)
         model = open_model()
-        writer = kind(file, job.example(model), texts.note)
+        writer = kind(file, job.adds | JOBS[job.task].example(model), texts.note)
         stack.callback(writer.finish)  # After a failure, that only lets go of the draft.
         if isinstance(writer, TextWriter):
             writer.show = job.show
@@ -71,7 +109,7 @@ def _opened(output: Path | None) -> Iterator[IO[bytes]]:
             yield file
 
 
-def _survey(job: Job, model: Model, texts: Texts, writer: Writer) -> int:
+def _survey(job: Work, model: Model, texts: Texts, writer: Writer) -> int:
     total = 0
     for batch in texts.batches():
         writer.expect(batch)
@@ -83,7 +121,7 @@ def _survey(job: Job, model: Model, texts: Texts, writer: Writer) -> int:
     return total
 
 
-def _computed(job: Job, model: Model, texts: Texts, total: int | None, scrolls: bool) -> Done:
+def _computed(job: Work, model: Model, texts: Texts, total: int | None, scrolls: bool) -> Done:
     done = cut = 0
     empty, first_empty = 0, ""
     with progress("rows", scrolls) as report:

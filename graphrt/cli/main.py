@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from graphrt.cli import cache, inspect, shipping, tasks
+from graphrt.cli import cache, inspect, serve, shipping, tasks
 from graphrt.errors import Error
 
 
@@ -22,6 +22,7 @@ def graphrt() -> None:
 for command in (*tasks.COMMANDS, inspect.info, inspect.graph, inspect.profile, inspect.check):
     graphrt.add_command(command)
 graphrt.add_command(shipping.convert)
+graphrt.add_command(serve.serve)
 graphrt.add_command(cache.cache)
 
 

@@ -21,6 +21,7 @@ from graphrt.tasks.model import Model, load
 
 Command = Callable[..., None]
 _FORMAT_SUFFIXES = {*BY_SUFFIX, *UNREAD, ".npz", ".html", ".dot", ".svg", ".png", ".msgpack"}
+_MODEL_HELP = "A hub name, a folder, or a .grt, GGUF or ggml file."
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON Lines.")
 output_option = click.option(
@@ -39,18 +40,16 @@ class Opener:
         return load(self.name, **self.options)
 
 
-def with_model(default: str | None = None) -> Callable[[Command], Command]:
-    """Adds the options of `load`, and hands the command `open_model`, which applies them."""
+def with_model(default: str | None = None, many: bool = False) -> Callable[[Command], Command]:
+    """Adds the options of `load`, and hands the command `open_model`, which applies them.
+
+    If -m may be given `many` times, it hands the command `open_models`.
+    """
     choice: dict[str, Any] = {"default": default, "show_default": True} if default else {}
+    choice |= {"multiple": many, "help": _MODEL_HELP + " May be repeated." * many}
 
     def decorate(command: Command) -> Command:
-        @click.option(
-            "-m",
-            "--model",
-            required=True,
-            help="A hub name, a folder, or a .grt, GGUF or ggml file.",
-            **choice,
-        )
+        @click.option("-m", "--model", required=True, **choice)
         @click.option("--revision", help="A branch, tag or commit on the hub.")
         @click.option(
             "--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True
@@ -62,12 +61,14 @@ def with_model(default: str | None = None) -> Callable[[Command], Command]:
             "--lowercase/--no-lowercase", default=None, help="For a file that does not record it."
         )
         @functools.wraps(command)
-        def run(model: str, **options: Any) -> None:
+        def run(model: Any, **options: Any) -> None:
             keywords = ("revision", "precision", "threads", "max_length", "builder", "lowercase")
             loading = {keyword: options.pop(keyword) for keyword in keywords}
+            if many:
+                return command(open_models=[Opener(each, loading) for each in model], **options)
             for source in (loading["builder"], Path(os.path.expanduser(model))):  # noqa: PTH111
                 check_output(options.get("output"), source)
-            command(open_model=Opener(model, loading), **options)
+            return command(open_model=Opener(model, loading), **options)
 
         return run
 

@@ -14,6 +14,7 @@ import click
 from graphrt.cli.options import Command, check_output
 from graphrt.tables.batch import Batch
 from graphrt.tables.reading import FORMATS, PLAIN, Source, format_of
+from graphrt.tasks.jobs import items_of
 
 
 @dataclass
@@ -72,20 +73,13 @@ class Texts:
         return Source(self.file, self.format, self.columns, self.batch_size, self.note)
 
 
-def items_of(batch: Batch, first: str | None = None) -> list[Any]:
-    """Texts or pairs, as a model takes them. With `first`, each text is the second of a pair."""
-    if first is not None:
-        return [(first, *texts) for texts in batch.texts]
-    return [texts if len(texts) > 1 else texts[0] for texts in batch.texts]
-
-
 def with_texts(otherwise: str = "standard input") -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @click.option("-p", "--prompt", "prompts", multiple=True, help="A text. May be repeated.")
         @click.option(
             "-f",
             "--file",
-            type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
+            type=click.Path(exists=True, allow_dash=True, path_type=Path),
             help=f"Lines of UTF-8 text, .jsonl, .csv, .tsv or .parquet.  [default: {otherwise}]",
         )
         @click.option(
@@ -103,6 +97,10 @@ def with_texts(otherwise: str = "standard input") -> Callable[[Command], Command
         def run(prompts: tuple[str, ...], file: Path | None, **rest: Any) -> None:
             if prompts and file:
                 raise click.UsageError("give -p or -f, not both")
+            if file and file.is_dir() and not rest.get("on_ray"):
+                raise click.UsageError(
+                    f"{file} is a folder; only --ray reads one, of Parquet files"
+                )
             check_output(rest.get("output"), None if prompts else file or "-")
             how = (rest.pop(name) for name in ("input_format", "columns", "batch_size"))
             command(texts=Texts(prompts, file, *how), **rest)

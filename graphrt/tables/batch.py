@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphrt.errors import InputError
+from graphrt.errors import InputError, sketch
 
 Row = dict[str, Any]
 
@@ -18,6 +18,17 @@ class Batch:
     rows: list[Row] = field(default_factory=list)
     texts: list[tuple[str, ...]] = field(default_factory=list)  # Of the chosen columns.
     arrow: Any = None  # The same rows with their own types, if they came from Parquet.
+
+    def add(self, number: int, row: Row, columns: Sequence[str]) -> None:
+        self.numbers.append(number)
+        if (names := match_columns(columns, row)) is None:
+            raise no_such_columns(self.place(-1), columns, row)
+        for name in names:
+            if not isinstance(row[name], str):
+                found = "null" if row[name] is None else sketch(row[name])
+                raise InputError(f"{self.place(-1)} has {found} as its {name!r}, not a text")
+        self.rows.append(row)
+        self.texts.append(tuple(row[name] for name in names))
 
     def place(self, index: int) -> str:
         return self.unit.replace("{}", str(self.numbers[index]), 1)

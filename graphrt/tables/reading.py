@@ -13,7 +13,7 @@ from typing import Any
 
 from graphrt.errors import InputError, sketch
 from graphrt.tables import delimited
-from graphrt.tables.batch import Batch, Row, import_parquet, match_columns, no_such_columns
+from graphrt.tables.batch import Batch, Row, import_parquet
 
 FORMATS = ("lines", "document", "jsonl", "csv", "tsv", "tabs", "parquet")
 PLAIN = FORMATS[:2]
@@ -60,7 +60,7 @@ class Source:
                 if not row:
                     blank += 1
                     continue
-                self._add(batch, number, row)
+                batch.add(number, row, self.columns)
                 characters += sum(map(len, batch.texts[-1]))
                 if len(batch.rows) >= self.batch_size or characters >= _BATCH_CHARACTERS:
                     yield batch
@@ -112,17 +112,6 @@ class Source:
             raise InputError(f"{place} is {sketch(value)}; give one object of fields to a line")
         return value
 
-    def _add(self, batch: Batch, number: int, row: Row) -> None:
-        batch.numbers.append(number)
-        if (names := match_columns(self.columns, row)) is None:
-            raise no_such_columns(batch.place(-1), self.columns, row)
-        for name in names:
-            if not isinstance(row[name], str):
-                found = "null" if row[name] is None else sketch(row[name])
-                raise InputError(f"{batch.place(-1)} has {found} as its {name!r}, not a text")
-        batch.rows.append(row)
-        batch.texts.append(tuple(row[name] for name in names))
-
     def _parquet(self) -> Iterator[Batch]:
         arrow, number = import_parquet(), 0
         if not self.rereadable:
@@ -138,7 +127,9 @@ class Source:
                     columns = [_plain(arrow, column) for column in part.columns]
                     for cells in zip(*columns, strict=True):
                         number += 1
-                        self._add(batch, number, dict(zip(part.schema.names, cells, strict=True)))
+                        batch.add(
+                            number, dict(zip(part.schema.names, cells, strict=True)), self.columns
+                        )
                     yield batch
         except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise InputError(f"cannot read {self.name} as Parquet: {error}") from None

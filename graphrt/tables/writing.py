@@ -7,7 +7,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -40,9 +40,7 @@ class Writer:
                     self.columns[name] = self._admit(name, row, batch.place(index))
 
     def _admit(self, name: str, row: Row, place: str) -> str:
-        free = name
-        while free in self._taken or (free != name and free in row):
-            free = f"input_{free}"
+        free = free_name(name, self._taken, row)
         self._taken.add(free)
         if free != name:
             self.note(f"the input's column {name!r} is kept as {free!r}")
@@ -161,13 +159,7 @@ class ParquetWriter(FixedColumns):
         with self._fitting(batch):
             table = self._table(batch, self._schema)
             columns = {self.columns[name]: table[name] for name in table.column_names}
-            for name, values in results.items():
-                if isinstance(values, np.ndarray):
-                    width = values.shape[1]
-                    columns[name] = arrow.FixedSizeListArray.from_arrays(values.ravel(), width)
-                else:
-                    columns[name] = arrow.array(values, arrow.array([self.example[name]]).type)
-            table = arrow.table(columns)
+            table = arrow.table(columns | arrow_columns(results, self.example))
             self._writer = self._writer or arrow.parquet.ParquetWriter(self.file, table.schema)
             self._writer.write_table(table)
 
@@ -204,6 +196,24 @@ WRITERS: dict[str, type[Writer]] = {
     ".pq": ParquetWriter,
     ".npy": ArrayWriter,
 }
+
+
+def free_name(name: str, taken: Container[str], neighbours: Container[str]) -> str:
+    """What to call an input's column, if a result may have its name."""
+    free = name
+    while free in taken or (free != name and free in neighbours):
+        free = f"input_{free}"
+    return free
+
+
+def arrow_columns(results: Results, example: Row) -> dict[str, Any]:
+    arrow = import_parquet()
+    return {
+        name: arrow.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+        if isinstance(values, np.ndarray)
+        else arrow.array(values, arrow.array([example[name]]).type)
+        for name, values in results.items()
+    }
 
 
 def as_json(value: Any) -> str:

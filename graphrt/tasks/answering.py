@@ -13,7 +13,7 @@ from graphrt.formats.excerpts import READ_LIMIT
 from graphrt.formats.spans import Spans, windows
 from graphrt.formats.tokenizer import Tokenizer
 from graphrt.graph.op import Array
-from graphrt.tasks.runner import Inputs
+from graphrt.tasks.runner import Inputs, Split
 from graphrt.tasks.texts import Item
 
 # The pipeline's defaults: the first three are in tokens, and are what such models are trained with.
@@ -39,7 +39,7 @@ class Reading(NamedTuple):
 class Answerer:
     tokenizer: Tokenizer
 
-    def split(self, pair: Item) -> tuple[Reading, list[Inputs]]:
+    def split(self, pair: Item) -> Split:
         (question, context), finder = (pair[0], pair[1]), self.tokenizer.spans
         size = min(self.tokenizer.max_length, _WINDOW)
         asked = finder.find(question[:READ_LIMIT]).ids.tolist()
@@ -55,7 +55,7 @@ class Answerer:
         cuts = windows(len(spans.ids), room, min(_OVERLAP, size // 2, room * 7 // 8))
         lead = sum(map(len, finder.pair.runs[:2])) + len(asked)
         batch: list[Inputs] = [finder.pair.fill(asked, spans.ids[cut].tolist()) for cut in cuts]
-        return Reading(context, spans, cuts, lead), batch
+        return Split(batch, Reading(context, spans, cuts, lead))
 
     def join(self, reading: Reading, outputs: list[Array]) -> Answer:
         """Spans that are the same words, in any case, pool their scores."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.errors import GraphError, InputError, ModelError
@@ -24,6 +26,7 @@ from graphrt.graph.origin import blaming
 from graphrt.graph.sources import Stored
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import Architecture, Tokens, find_architecture, run_builder_file
+from graphrt.ops.encoded import leaves
 from graphrt.runtime.loader import LOADING
 from graphrt.tasks import embedding, ranking
 from graphrt.tasks.heads import add_heads, check_rows
@@ -34,9 +37,19 @@ from graphrt.tasks.usage import Usage
 _SINGLE_FILES = {"gguf": gguf_models.read, "ggml": ggml.read}
 
 
+class Address(NamedTuple):
+    """The arguments with which any process, in any folder, opens the same model."""
+
+    model: str
+    revision: str | None
+    builder: str | None
+    lowercase: bool | None
+
+
 @dataclass(frozen=True, eq=False)
 class Blueprint:
     name: str  # As the user gave it.
+    address: Address
     path: Path
     format: str
     graph: Graph
@@ -58,8 +71,15 @@ class Blueprint:
         name, kind = os.fspath(model), kind_of(path)
         if lowercase is not None and (kind not in _SINGLE_FILES or type(lowercase) is not bool):
             raise InputError("lowercase is True or False, and only for a GGUF or ggml file")
+        # A hub model's folder is named after its commit.
+        source, commit = (
+            (str(path), None) if Path(name).expanduser().exists() else (name, path.name)
+        )
+        address = Address(
+            source, commit, str(Path(builder).absolute()) if builder else None, lowercase
+        )
         if kind == "grt":
-            return _restored(name, path)
+            return _restored(name, address, path)
         checkpoint = (
             Checkpoint.read(path) if kind == "folder" else _SINGLE_FILES[kind](path, lowercase)
         )
@@ -76,7 +96,7 @@ class Blueprint:
         used = {node.op.label for node in graph.nodes() if isinstance(node.op, Stored)}
         unused = sorted(set(checkpoint.tensors) - used)
         return Blueprint(
-            name, path, kind, graph, usage, checkpoint.pipeline(), checkpoint.files, unused
+            name, address, path, kind, graph, usage, checkpoint.pipeline(), checkpoint.files, unused
         )
 
     def header(self, numbers: Mapping[Tensor, int]) -> dict[str, Any]:
@@ -91,6 +111,16 @@ class Blueprint:
     def size(self) -> int:
         """The bytes of the files that hold its weights."""
         return sum(len(file.data) for file in self.files)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the graph and a few numbers from each tensor: the same wherever its files are."""
+        self.verify()
+        digest = hashlib.sha256(repr((str(self.graph), self.usage)).encode())
+        for stored, _ in leaves(self.graph).values():
+            middle = stored.array.size // 2
+            digest.update(stored.array.reshape(-1)[middle : middle + 64].tobytes())
+        return digest.hexdigest()
 
     def verify(self) -> None:
         """Raise if any mapped file was changed since it was opened. Cheap enough for every run."""
@@ -133,7 +163,7 @@ def _built(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Graph, U
     )
 
 
-def _restored(name: str, path: Path) -> Blueprint:
+def _restored(name: str, address: Address, path: Path) -> Blueprint:
     file, header, tensors = grt.read(path)
     with reading(path):
         try:
@@ -143,4 +173,4 @@ def _restored(name: str, path: Path) -> Blueprint:
         usage = Usage.of(header.section("usage"))
         check_interface(graph, usage)
         pipeline = Pipeline.of(header.section("tokenizer"))
-    return Blueprint(name, path, "grt", graph, usage, pipeline, [file], [])
+    return Blueprint(name, address, path, "grt", graph, usage, pipeline, [file], [])

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphrt.errors import InputError, ModelError
-from graphrt.formats.tokenizer import Encoded, Tokenizer
+from graphrt.formats.tokenizer import Tokenizer
 from graphrt.graph.op import Array
-from graphrt.tasks.runner import Inputs, inputs_of
+from graphrt.tasks.runner import Split, inputs_of
 from graphrt.tasks.texts import Item
 
 
@@ -26,7 +26,8 @@ class Filler:
             raise ModelError("the model's tokenizer_config.json names no mask_token")
         self._tokenizer, self._top_k, self._spelt = tokenizer, top_k, tokenizer.mask_token
 
-    def inputs(self, item: Item, encoded: Encoded) -> Inputs:
+    def split(self, item: Item) -> Split:
+        encoded = self._tokenizer.encode(item)
         places, spelt = self._tokenizer.mask_places(encoded), self._spelt
         texts = [item] if isinstance(item, str) else item
         if encoded.cut and len(places) < sum(text.count(spelt) for text in texts):
@@ -35,9 +36,10 @@ class Filler:
             )
         if not places:
             raise InputError(f"it has no mask; this model's is written {spelt}")
-        return {**inputs_of(encoded), "masks": places}
+        return Split([{**inputs_of(encoded), "masks": places}], cut=encoded.cut)
 
-    def best(self, scores: Array) -> list[list[Filling]]:
+    def join(self, _: None, outputs: list[Array]) -> list[list[Filling]]:
+        (scores,) = outputs
         count, results = min(self._top_k, scores.shape[1]), []
         for row in scores:
             tokens = np.sort(np.argpartition(row, -count)[-count:])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Iterable
-from functools import partial
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, overload
 
 import numpy as np
@@ -12,25 +12,20 @@ import numpy as np
 from graphrt.errors import InputError, ModelError
 from graphrt.formats.settings import reading
 from graphrt.formats.tokenizer import Encoded, Tokenizer
-from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
-from graphrt.graph.sizes import fixed
 from graphrt.passes.precision import resolve_precision
-from graphrt.runtime.executable import Executable
-from graphrt.runtime.loader import LOADING, Loader
+from graphrt.runtime.loader import Loader
 from graphrt.runtime.program import Program, resolve_threads
 from graphrt.simd.targets import choose_target
-from graphrt.tasks import embedding
-from graphrt.tasks.answering import Answer, Answerer
-from graphrt.tasks.blueprint import Blueprint
+from graphrt.tasks.answering import Answer
+from graphrt.tasks.blueprint import Address, Blueprint
+from graphrt.tasks.catalogue import Catalogue
 from graphrt.tasks.classification import Classification
-from graphrt.tasks.embedding import Recipe
-from graphrt.tasks.filling import Filler, Filling
-from graphrt.tasks.heads import no_head
-from graphrt.tasks.ranking import Ranked
-from graphrt.tasks.runner import Inputs, Runner, inputs_of
+from graphrt.tasks.filling import Filling
+from graphrt.tasks.ranking import Ranked, best_first
+from graphrt.tasks.runner import Inputs, Runner, about, inputs_of
 from graphrt.tasks.samples import SAMPLE_TEXTS
-from graphrt.tasks.tagging import Entity, Tagger
+from graphrt.tasks.tagging import Entity
 from graphrt.tasks.texts import (
     Item,
     Texts,
@@ -38,7 +33,6 @@ from graphrt.tasks.texts import (
     check_items,
     check_pairs,
     check_text,
-    prefixed,
 )
 
 Names = str | Iterable[str]
@@ -60,8 +54,8 @@ def load(
 
     `builder` is a Python file that defines it. `lowercase` is for files that do not record it.
     """
-    precision = resolve_precision(precision, choose_target())  # Refused before a download.
-    threads = resolve_threads(threads)
+    resolve_precision(precision, choose_target())  # Bad options are refused before a download.
+    resolve_threads(threads)
     return Model(
         Blueprint.open(model, revision, builder, lowercase), precision, threads, max_length
     )
@@ -71,10 +65,12 @@ class Model:
     """Safe to share between threads. One text in gives one result; an iterable gives many."""
 
     def __init__(
-        self, blueprint: Blueprint, precision: str, threads: int, max_length: int | None
+        self, blueprint: Blueprint, precision: str, threads: int | None, max_length: int | None
     ) -> None:
         self.blueprint, self.graph, self.labels = blueprint, blueprint.graph, blueprint.usage.labels
-        self.precision, self.threads, self.target = precision, threads, choose_target()
+        self._asked_threads, self.threads = threads, resolve_threads(threads)
+        self.target = choose_target()
+        self.precision = precision = resolve_precision(precision, self.target)
         # What the checkpoint is most likely wanted for.
         self.task = next(
             task for task in ("classify", "tag", "answer", "embed") if task in self.graph.entries
@@ -84,12 +80,17 @@ class Model:
             self._tokenizer = Tokenizer(blueprint.pipeline, self.max_length)
             samples = self.samples() if precision != "f32" else []
         self.mask_token = self._tokenizer.mask_token
-        self.loader = Loader(precision, self.target, threads, samples)
-        self._runner = Runner(blueprint, self._tokenizer, self.loader)
-        self._programs: dict[Hashable, Executable] = {}
+        self.loader = Loader(precision, self.target, self.threads, samples)
+        self.tasks = Catalogue(blueprint, self._tokenizer, self.loader)
+        self.runner = Runner(blueprint, self.loader, self.max_length)
 
     def __repr__(self) -> str:
         return f"<graphrt.Model {self.blueprint.name!r}, {self.precision} on {self.target.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A few hundred bytes that say how to load it again."""
+        options = (self.precision, self._asked_threads, self.max_length)
+        return _reloaded, (self.blueprint.address, self.blueprint.fingerprint, *options)
 
     def embed(
         self,
@@ -101,23 +102,9 @@ class Model:
         dimensions: int | None = None,
     ) -> Array:
         """float32 [texts, width]. None means what sentence-transformers does with this model."""
-        usage, items = self.blueprint.usage, check_items(texts)
-        prefix = embedding.choose_prompt(usage, prompt, prompt_name)
-        recipe = Recipe.chosen(usage, pooling, normalize, dimensions, prompted=bool(prefix))
-        program = self._program(recipe, lambda: embedding.graph_for(self.graph, recipe))
-        width = fixed(program.signature.outputs["embedding"].shape[-1])
-        width = embedding.choose_width(usage, dimensions, width)
-        skipped = self._tokenizer.prompt_length(prefix) if recipe.skips else 0
-        options = {"dimensions": [width], "skipped": [skipped]}
-        vectors = np.empty((len(items), width), np.float32)
-
-        def collect(chunk: range, outputs: list[Array]) -> None:
-            for index, output in zip(chunk, outputs, strict=True):
-                vectors[index] = output[:width]
-
-        self._runner.run(
-            program, prefixed(prefix, items), collect, lambda _, x: {**inputs_of(x), **options}
-        )
+        items = check_items(texts)
+        task, width = self.tasks.embed(pooling, normalize, prompt, prompt_name, dimensions)
+        self.runner.run(task, items, vectors := np.empty((len(items), width), np.float32))
         return vectors[0] if isinstance(texts, str) else vectors
 
     @overload
@@ -126,21 +113,18 @@ class Model:
     def classify(self, texts: Iterable[Item]) -> list[Classification]: ...
     def classify(self, texts: Texts) -> Any:
         """The best label and its score, and every label's."""
-        items, finish = check_items(texts), partial(Classification.of, self.labels)
-        return _like(texts, self._runner.map(self._entry("classify"), items, finish))
+        items = check_items(texts)
+        return _like(texts, self.runner.map(self.tasks.classify(), items))
 
     def score(self, pairs: Iterable[Any]) -> Array:
         """A cross-encoder's float32 score for each pair."""
-        self._require("score")
-        prefix = embedding.choose_prompt(self.blueprint.usage, None, None)
+        task = self.tasks.score()
         if np.iterable(pairs) and not isinstance(pairs, str):  # CrossEncoder takes lists too.
             pairs = [tuple(pair) if isinstance(pair, list) else pair for pair in pairs]
-        items = prefixed(prefix, check_items(pairs))
+        items = check_items(pairs)
         if single := [index for index, item in enumerate(items) if isinstance(item, str)]:
             raise InputError(f"item {single[0]} is one text; give a list of (query, document)")
-        return np.array(
-            self._runner.map(self._entry("score"), items, lambda row: row[0]), np.float32
-        )
+        return np.array(self.runner.map(task, items), np.float32)
 
     def rerank(
         self, query: str, documents: Iterable[str], top_k: int | None = None
@@ -148,9 +132,7 @@ class Model:
         """The documents' numbers and scores, best first."""
         check_text(query, "the query")
         top_k = None if top_k is None else check_count(top_k, "top_k")
-        scores = self.score(check_pairs(query, documents))
-        order = np.argsort(-scores, kind="stable")[:top_k].tolist()
-        return [Ranked(index, float(scores[index])) for index in order]
+        return best_first(self.score(check_pairs(query, documents)), top_k)
 
     @overload
     def tag(self, texts: str) -> list[Entity]: ...  # type: ignore[overload-overlap]
@@ -158,10 +140,8 @@ class Model:
     def tag(self, texts: Iterable[str]) -> list[list[Entity]]: ...
     def tag(self, texts: str | Iterable[str]) -> Any:
         """The entities in each text, which may be of any length."""
-        items, tagger = check_items(texts, pairs=False), Tagger(self._tokenizer, self.labels)
-        return _like(
-            texts, self._runner.map_windows(self._entry("tag"), items, tagger.split, tagger.join)
-        )
+        items = check_items(texts, pairs=False)
+        return _like(texts, self.runner.map(self.tasks.tag(), items))
 
     @overload
     def answer(self, question: str, context: str) -> Answer: ...  # type: ignore[overload-overlap]
@@ -169,8 +149,8 @@ class Model:
     def answer(self, question: Iterable[str], context: Iterable[str]) -> list[Answer]: ...
     def answer(self, question: str | Iterable[str], context: str | Iterable[str]) -> Any:
         """The best span of a context of any length. Either may be many, or both as many."""
-        items, reader = check_pairs(question, context), Answerer(self._tokenizer)
-        results = self._runner.map_windows(self._entry("answer"), items, reader.split, reader.join)
+        items = check_pairs(question, context)
+        results = self.runner.map(self.tasks.answer(), items)
         return _like(context, results) if isinstance(question, str) else results
 
     @overload
@@ -179,13 +159,8 @@ class Model:
     def fill_mask(self, text: Iterable[Item], top_k: int = 5) -> list[Fillings]: ...
     def fill_mask(self, text: Texts, top_k: int = 5) -> Any:
         """For each mask, its likeliest tokens."""
-        items, top_k, program = (
-            check_items(text),
-            check_count(top_k, "top_k"),
-            self._entry("fill_mask"),
-        )
-        filler = Filler(self._tokenizer, top_k)
-        return _like(text, self._runner.map(program, items, filler.best, filler.inputs))
+        items = check_items(text)
+        return _like(text, self.runner.map(self.tasks.fill_mask(top_k), items))
 
     @overload
     def hidden_states(self, texts: str) -> Array: ...  # type: ignore[overload-overlap]
@@ -194,7 +169,7 @@ class Model:
     def hidden_states(self, texts: Texts) -> Any:
         """float32 [tokens, width] for each text, from the last layer."""
         items = check_items(texts)
-        return _like(texts, self._runner.map(self._entry("encode"), items, lambda rows: rows))
+        return _like(texts, self.runner.map(self.tasks.hidden_states(), items))
 
     @overload
     def tokenize(self, texts: str) -> list[int]: ...  # type: ignore[overload-overlap]
@@ -202,7 +177,7 @@ class Model:
     def tokenize(self, texts: Iterable[Item]) -> list[list[int]]: ...
     def tokenize(self, texts: Texts) -> Any:
         """The ids that the model will see."""
-        return _like(texts, [each.ids for each in self._runner.tokenize(check_items(texts))])
+        return _like(texts, [each.ids for each in self._encoded(texts)])
 
     @overload
     def intermediates(self, texts: str, names: Names) -> Named: ...  # type: ignore[overload-overlap]
@@ -214,15 +189,15 @@ class Model:
             *([names] if isinstance(names, str) or not np.iterable(names) else names)
         )
         # Not cached on disk, where each choice of names would hold another copy of the weights.
-        executable = self._program(frozenset(graph.outputs), lambda: graph, cached=False)
+        executable = self.tasks.program(frozenset(graph.outputs), lambda: graph, cached=False)
         inputs = self.inputs(texts)
-        self._runner.verify()
+        self.runner.verify()
         results = Program(executable, self.threads).run_batch(inputs)
         return _like(texts, [{name: each[name] for name in graph.outputs} for each in results])
 
     def inputs(self, texts: Texts) -> list[Inputs]:
         """What `graph` takes for each text."""
-        encoded = self._runner.tokenize(check_items(texts))
+        encoded = self._encoded(texts)
         return [self._with_masks(each, self._tokenizer.mask_places(each)) for each in encoded]
 
     def samples(self, texts: Iterable[str] = SAMPLE_TEXTS) -> list[Inputs]:
@@ -234,26 +209,22 @@ class Model:
         masks = {"masks": list(places)} if "masks" in self.graph.inputs else {}
         return {**inputs_of(encoded), **masks}
 
-    def _require(self, task: str) -> None:
-        if task not in self.graph.entries:
-            raise no_head(self.blueprint.name, task, self.blueprint.usage.absent)
+    def _encoded(self, texts: Texts) -> list[Encoded]:
+        items = enumerate(check_items(texts))
+        encoded = [about(index, self._tokenizer.encode, item) for index, item in items]
+        self.runner.report_cuts(sum(each.cut for each in encoded), len(encoded))
+        return encoded
 
-    def _entry(self, name: str) -> Executable:
-        self._require(name)
-        return self._program(name, lambda: self.graph.select(name))
 
-    def _program(
-        self, key: Hashable, graph: Callable[[], Graph], cached: bool = True
-    ) -> Executable:
-        if key not in self._programs:
-            with LOADING:
-                if key not in self._programs:
-                    self.blueprint.verify()
-                    built = graph()
-                    name = f"{self.blueprint.name}: {', '.join(built.outputs)}"
-                    self._programs[key] = self.loader.load(built, name if cached else None)
-                    self.blueprint.release()  # Packing may have read them all.
-        return self._programs[key]
+@lru_cache(maxsize=4)  # A worker is sent the model again with each of its jobs.
+def _reloaded(address: Address, fingerprint: str, *options: Any) -> Model:
+    blueprint = Blueprint.open(*address)
+    if blueprint.fingerprint != fingerprint:
+        raise ModelError(
+            f"{address.model} is not the model that was pickled; its files must be the same here, "
+            "and an architecture of your own must be loaded with builder="
+        )
+    return Model(blueprint, *options)
 
 
 def _like(texts: object, results: list[Any]) -> Any:

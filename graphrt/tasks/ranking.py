@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from graphrt.blocks.checkpoint import Config
 from graphrt.blocks.layers import ACTIVATIONS
@@ -33,3 +36,8 @@ def add_entry(graph: Graph, logits: Tensor, cfg: Config, activation: str | None)
         return {"score": str(error).replace(str(cfg.settings.path), "its config")}
     graph.entry("score", ["relevance"])
     return {}
+
+
+def best_first(scores: Any, top_k: int | None = None) -> list[Ranked]:
+    order = np.argsort(-np.asarray(scores), kind="stable")[:top_k].tolist()
+    return [Ranked(index, float(scores[index])) for index in order]

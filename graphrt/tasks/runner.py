@@ -6,12 +6,13 @@ import itertools
 import warnings
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from graphrt.errors import InputError, ModelError, TruncationWarning
-from graphrt.formats.tokenizer import Encoded, Tokenizer
+from graphrt.formats.tokenizer import Encoded
 from graphrt.graph.op import Array
 from graphrt.graph.origin import frames_inside
 from graphrt.graph.sizes import fixed
@@ -23,7 +24,6 @@ from graphrt.tasks.blueprint import Blueprint
 from graphrt.tasks.texts import Item, likely_tokens
 
 T = TypeVar("T")
-Plan = TypeVar("Plan")
 Inputs = Mapping[str, Sequence[int]]  # One sequence's. A scalar is a list of one.
 _LOOKUPS_PER_RELEASE = 2048
 
@@ -32,85 +32,57 @@ def inputs_of(encoded: Encoded) -> Inputs:
     return {"ids": encoded.ids, "segments": encoded.segments}
 
 
+class Split(NamedTuple):
+    """An item as the sequences that stand for it: one that may be cut, or any number of windows."""
+
+    sequences: list[Inputs]
+    plan: Any = None
+    cut: bool = False
+
+
+@dataclass(frozen=True)
+class Task(Generic[T]):
+    """Any thread may split an item, run its sequences beside others', and join their outputs."""
+
+    executable: Executable
+    split: Callable[[Any], Split]
+    join: Callable[[Any, list[Array]], T]  # Takes the split's plan.
+
+
 class Runner:
-    def __init__(self, blueprint: Blueprint, tokenizer: Tokenizer, loader: Loader) -> None:
-        self.blueprint, self.tokenizer, self.loader = blueprint, tokenizer, loader
+    def __init__(self, blueprint: Blueprint, loader: Loader, max_length: int) -> None:
+        self.blueprint, self.loader, self.max_length = blueprint, loader, max_length
         self._looked_up = 0
 
-    def tokenize(self, items: Sequence[Item]) -> list[Encoded]:
-        encoded = [_about(index, self.tokenizer.encode, item) for index, item in enumerate(items)]
-        self._report_cuts(sum(each.cut for each in encoded), len(items))
-        return encoded
-
-    def run(
-        self,
-        executable: Executable,
-        items: Sequence[Item],
-        collect: Callable[[range, list[Array]], None],
-        inputs: Callable[[Item, Encoded], Inputs] = lambda _, encoded: inputs_of(encoded),
-    ) -> None:
-        """Cut each item to one sequence. `collect` gets each chunk's item numbers and outputs."""
+    def run(self, task: Task[T], items: Sequence[Item], results: Any) -> None:
+        """Put each item's result at its index in `results`."""
 
         def run_chunk(chunk: range, crew: Crew) -> int:
-            encoded = [_about(index, self.tokenizer.encode, items[index]) for index in chunk]
-            batch = [_about(n, inputs, items[n], x) for n, x in zip(chunk, encoded, strict=True)]
-            collect(chunk, self._forward(executable, batch, chunk, crew))
-            return sum(each.cut for each in encoded)
-
-        self._report_cuts(sum(self._in_chunks(run_chunk, items)), len(items))
-
-    def map(
-        self,
-        executable: Executable,
-        items: Sequence[Item],
-        finish: Callable[[Array], T],
-        inputs: Callable[[Item, Encoded], Inputs] = lambda _, encoded: inputs_of(encoded),
-    ) -> list[T]:
-        """`finish` of each item's output."""
-        results: dict[int, list[T]] = {}
-
-        def collect(chunk: range, outputs: list[Array]) -> None:
-            results[chunk.start] = list(map(finish, outputs))
-
-        self.run(executable, items, collect, inputs)
-        return [result for start in sorted(results) for result in results[start]]
-
-    def map_windows(
-        self,
-        executable: Executable,
-        items: Sequence[Item],
-        split: Callable[[Item], tuple[Plan, list[Inputs]]],
-        join: Callable[[Plan, list[Array]], T],
-    ) -> list[T]:
-        """Nothing is cut: `split` makes any number of sequences, whose outputs go to `join`."""
-
-        def run_chunk(chunk: range, crew: Crew) -> list[T]:
-            plans, parts = zip(
-                *(_about(index, split, items[index]) for index in chunk), strict=True
-            )
-            batch = [each for part in parts for each in part]
-            owners = [index for index, part in zip(chunk, parts, strict=True) for _ in part]
+            splits = [about(index, task.split, items[index]) for index in chunk]
+            batch = [each for split in splits for each in split.sequences]
+            owners = [n for n, split in zip(chunk, splits, strict=True) for _ in split.sequences]
             outputs: list[Array] = []
             for run in chunks([len(each["ids"]) for each in batch]):
                 span = slice(run.start, run.stop)
-                outputs += self._forward(executable, batch[span], owners[span], crew)
+                outputs += self.forward(task.executable, batch[span], owners[span], crew)
             ready = iter(outputs)
-            return [
-                join(plan, [next(ready) for _ in part])
-                for plan, part in zip(plans, parts, strict=True)
-            ]
+            for index, split in zip(chunk, splits, strict=True):
+                results[index] = task.join(split.plan, [next(ready) for _ in split.sequences])
+            return sum(split.cut for split in splits)
 
-        return [result for part in self._in_chunks(run_chunk, items) for result in part]
+        sizes = array("f", (min(likely_tokens(item), self.max_length) for item in items))
+        self.report_cuts(sum(POOL.map(run_chunk, chunks(sizes), self.loader.threads)), len(items))
+
+    def map(self, task: Task[T], items: Sequence[Item]) -> list[T]:
+        results: list[Any] = [None] * len(items)
+        self.run(task, items, results)
+        return results
 
     def verify(self) -> None:
         self.blueprint.verify()
         self.loader.verify()
 
-    def _in_chunks(self, function: Callable[[range, Crew], T], items: Sequence[Item]) -> list[T]:
-        sizes = array("f", (min(likely_tokens(item), self.tokenizer.max_length) for item in items))
-        return POOL.map(function, chunks(sizes), self.loader.threads)
-
-    def _forward(
+    def forward(
         self, executable: Executable, batch: Sequence[Inputs], owners: Sequence[int], crew: Crew
     ) -> list[Array]:
         """Each sequence's part of a program's one output."""
@@ -154,13 +126,13 @@ class Runner:
             self._looked_up = 0
             self.blueprint.release()
 
-    def _report_cuts(self, cut: int, total: int) -> None:
+    def report_cuts(self, cut: int, total: int) -> None:
         if cut:
-            warning = TruncationWarning(cut, total, self.tokenizer.max_length)
+            warning = TruncationWarning(cut, total, self.max_length)
             warnings.warn(warning, stacklevel=frames_inside() + 1)
 
 
-def _about(index: int, function: Callable[..., T], *arguments: object) -> T:
+def about(index: int, function: Callable[..., T], *arguments: object) -> T:
     try:
         return function(*arguments)
     except InputError as error:

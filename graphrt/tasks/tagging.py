@@ -15,7 +15,7 @@ import numpy as np
 from graphrt.formats.spans import Spans, windows
 from graphrt.formats.tokenizer import Tokenizer
 from graphrt.graph.op import Array
-from graphrt.tasks.runner import Inputs
+from graphrt.tasks.runner import Split
 from graphrt.tasks.texts import Item
 
 _OVERLAP = 128
@@ -41,12 +41,14 @@ class Tagger:
     tokenizer: Tokenizer
     labels: list[str]
 
-    def split(self, text: Item) -> tuple[Reading, list[Inputs]]:
+    def split(self, text: Item) -> Split:
         assert isinstance(text, str)
         spans, template = self.tokenizer.spans.find(text), self.tokenizer.spans.single
         room, count = self.tokenizer.max_length - template.size, len(spans.ids)
         cuts = windows(count, room, min(_OVERLAP, room // 2)) if count else []
-        return Reading(text, spans, cuts), [template.fill(spans.ids[cut].tolist()) for cut in cuts]
+        return Split(
+            [template.fill(spans.ids[x].tolist()) for x in cuts], Reading(text, spans, cuts)
+        )
 
     def join(self, reading: Reading, outputs: list[Array]) -> list[Entity]:
         text, spans, cuts = reading

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.errors import InputError, sketch
+from graphrt.formats.excerpts import READ_LIMIT
 
 Item = str | tuple[str, str]
 Texts = str | Iterable[Item]
@@ -56,12 +57,10 @@ def check_count(count: Any, what: str) -> int:
     return int(count)
 
 
-def prefixed(prefix: str, items: list[Item]) -> list[Item]:
-    if not prefix:
-        return items
-    return [prefix + x if isinstance(x, str) else (prefix + x[0], x[1]) for x in items]
+def prefixed(prefix: str, item: Item) -> Item:
+    return prefix + item if isinstance(item, str) else (prefix + item[0], item[1])
 
 
 def likely_tokens(item: Item) -> float:
     texts = (item,) if isinstance(item, str) else item
-    return 2 + sum(len(text.encode()) for text in texts) / _BYTES_PER_TOKEN
+    return 2 + sum(len(text[:READ_LIMIT].encode()) for text in texts) / _BYTES_PER_TOKEN

@@ -1,0 +1,143 @@
+"""Tasks on Ray Data, for more cores than one machine has."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from graphrt.errors import Error, InputError
+from graphrt.files import new_folder
+from graphrt.runtime.system import available_cpus
+from graphrt.tables.batch import Batch, import_parquet, match_columns, no_such_columns
+from graphrt.tables.writing import arrow_columns, free_name
+from graphrt.tasks.jobs import JOBS, items_of
+from graphrt.tasks.model import Model, load
+
+_ROWS_PER_FILE = 65536
+
+
+class Apply:
+    """For `Dataset.map_batches`: takes an Arrow table, and gives it with a task's results added.
+
+    Each actor makes one, and so loads the model once, with a thread for each of its CPUs.
+    """
+
+    def __init__(
+        self,
+        model: Model | str | os.PathLike[str],
+        task: str = "embed",
+        columns: str | Sequence[str] | None = None,
+        query: str | None = None,
+        **options: Any,
+    ) -> None:
+        if task not in JOBS:
+            raise InputError(f"the task must be one of {', '.join(JOBS)}, not {task!r}")
+        self._job, self._query, self._options = JOBS[task], query, options
+        usual = self._job.columns[query is not None :]
+        self._columns = [columns] if isinstance(columns, str) else columns or usual
+        self.model = model if isinstance(model, Model) else load(model)
+        if threads := _assigned_cpus():
+            self.model = Model(
+                self.model.blueprint, self.model.precision, threads, self.model.max_length
+            )
+
+    def __call__(self, rows: Any) -> Any:
+        arrow, batch = import_parquet(), Batch("row {} of a batch")
+        table = arrow.table(rows)
+        if (names := match_columns(self._columns, table.column_names)) is None:
+            raise no_such_columns("the table", self._columns, table.column_names)
+        for number, row in enumerate(table.select(list(dict.fromkeys(names))).to_pylist(), 1):
+            batch.add(number, row, names)
+        results = self._job.compute(self.model, items_of(batch, self._query), **self._options)
+        own = {
+            free_name(name, results, table.column_names): table[name] for name in table.column_names
+        }
+        return arrow.table(own | arrow_columns(results, self._job.example(self.model)))
+
+
+def _assigned_cpus() -> int | None:
+    ray = sys.modules.get("ray")
+    if not (ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id()):
+        return None
+    return max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+
+
+def run(
+    model: Model, arguments: dict[str, Any], source: Path, output: Path, cpus: int, batch_size: int
+) -> None:
+    """From Parquet to a new folder of it, on the cluster at RAY_ADDRESS or else on this machine."""
+    arrow = import_parquet()
+    import pyarrow.dataset
+
+    try:
+        files = pyarrow.dataset.dataset(source, partitioning="hive")
+        first, count = files.head(1), files.count_rows()
+    except (arrow.ArrowException, OSError) as error:
+        raise InputError(f"cannot read {source} as Parquet: {error}") from None
+    # This finds most faults before a cluster starts, and fills the cache for the actors here.
+    sample = Apply(model, **arguments)(first)
+    with new_folder(output) as draft:
+        if count:
+            _map(model, arguments, source, draft, cpus, batch_size, count)
+        else:
+            arrow.parquet.write_table(sample, draft / "empty.parquet")
+        if (written := pyarrow.dataset.dataset(draft).count_rows()) != count:
+            raise InputError(
+                f"{written:,} of {count:,} rows arrived; every node must see {output.parent}"
+            )
+
+
+def _map(
+    model: Model,
+    arguments: dict[str, Any],
+    source: Path,
+    output: Path,
+    cpus: int,
+    batch_size: int,
+    count: int,
+) -> None:
+    ray = _connected()
+    try:
+        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        # Reading and writing would wait for ever if the actors held every CPU.
+        if (actors := min(sum(node // cpus for node in nodes), (sum(nodes) - 1) // cpus)) < 1:
+            raise InputError(f"the cluster has no {cpus} CPUs on one node, and one more to spare")
+        ray.data.DataContext.get_current().execution_options.preserve_order = True
+        size = min(batch_size, -(-count // actors))  # Whole blocks go to actors.
+        rows = ray.data.read_parquet(str(source.absolute())).repartition(
+            target_num_rows_per_block=size
+        )
+        rows.map_batches(
+            Apply,
+            fn_constructor_args=(model,),
+            fn_constructor_kwargs=arguments,
+            batch_format="pyarrow",
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(size=min(actors, count)),
+            num_cpus=cpus,
+        ).write_parquet(str(output), min_rows_per_file=_ROWS_PER_FILE)
+    except ray.exceptions.RayError as error:
+        cause: Any = error
+        while inner := getattr(cause, "cause", None) or cause.__cause__:
+            cause = inner
+        raise cause if isinstance(cause, Error) else Error(f"the Ray job failed: {cause}") from None
+    finally:
+        ray.shutdown()
+
+
+def _connected() -> Any:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not (address := os.environ.get("RAY_ADDRESS")):
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system: loopback only.
+    try:
+        import ray.data
+    except ImportError:
+        raise InputError("--ray needs Ray; install graphrt's `ray` extra") from None
+    local = {} if address else {"include_dashboard": False, "num_cpus": available_cpus() + 1}
+    ray.init(address or "local", logging_level=logging.ERROR, **local)
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    return ray

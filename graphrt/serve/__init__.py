@@ -1,0 +1,1 @@
+"""An HTTP front that speaks the protocols of TEI, OpenAI and Cohere."""

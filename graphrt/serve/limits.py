@@ -1,0 +1,25 @@
+"""What the server takes on. Each is well above what real clients send."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MOST_IDS = 2**17  # In one input that is given as token ids.
+# In one request whose reply has an entry for each token or mask.
+MOST_LISTED_TOKENS, MOST_LISTED_CHARACTERS = 2**15, 2**20
+BODY_SECONDS = 60  # For a request's body to arrive.
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = 16 << 20
+    inputs: int = 2048
+    requests: int = 512  # In progress at once.
+
+    @property
+    def queued_inputs(self) -> int:
+        return 8 * self.inputs
+
+    @property
+    def held_bytes(self) -> int:
+        return 8 * self.body_bytes
