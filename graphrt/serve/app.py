@@ -42,7 +42,11 @@ def create_app(
         await asyncio.to_thread(service.scheduler.close)
 
     app = FastAPI(
-        title="graphrt", version=metadata.version("graphrt"), redoc_url=None, lifespan=lifespan
+        title="graphrt",
+        version=metadata.version("graphrt"),
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        lifespan=lifespan,
     )
     app.state.service = service
     for module in (tei, openai, cohere, extras):

@@ -22,6 +22,7 @@ from graphrt.serve.metrics import Metrics
 from graphrt.tasks.runner import Runner, Split, Task, about
 from graphrt.tasks.texts import Item, likely_tokens
 
+_SHORT = 48  # Tokens.
 _TURNS_PER_THREAD = 8  # Then all meet, so that a thread which found no chunk is asked again.
 
 
@@ -68,7 +69,7 @@ class Scheduler:
         self._threads, self._metrics = threads, metrics
         self._changed = threading.Condition(threading.Lock())
         self._orders: deque[Order] = deque()  # Those with pieces waiting.
-        self._closed = False
+        self._closed = self._busy = False
         self._thread = threading.Thread(target=self._serve, name="graphrt-scheduler", daemon=True)
         self._thread.start()
 
@@ -77,16 +78,28 @@ class Scheduler:
         order.waiting.extend(Piece(Reading(order, n), 0, cost) for n, cost in enumerate(costs))
         with self._changed:
             self._orders.append(order)
-            self._changed.notify()
 
-    def withdraw(self, order: Order) -> bool:
+    def start(self) -> None:
+        """See to what has been submitted: a lone short order here, as waking a thread takes long."""
+        with self._changed:
+            if self._busy or len(self._orders) != 1 or self._exceeds(_SHORT):
+                self._changed.notify()
+                return
+        self._turn(Crew(self._threads))
+        if self._orders:  # Its text had more windows.
+            with self._changed:
+                self._changed.notify()
+
+    def withdraw(self, order: Order, error: Exception | None = None) -> bool:
         """Drop what has not been started. False if it was over already."""
         with self._changed:
             if order.waiting:
                 self._orders.remove(order)
                 order.waiting.clear()
-            was_over, order.over = order.over, True
-        return not was_over
+            if order.over:
+                return False
+            order.error, order.over = error, True
+        return True
 
     def close(self) -> None:
         with self._changed:
@@ -97,7 +110,9 @@ class Scheduler:
     def _serve(self) -> None:
         while True:
             with self._changed:
+                self._busy = False
                 self._changed.wait_for(lambda: self._orders or self._closed)
+                self._busy = True
                 if self._closed:
                     return
                 # All threads share the steps of a lone chunk, which is sooner done that way.
@@ -198,6 +213,5 @@ class Scheduler:
             return self._finish(piece.reading.order, error)
 
     def _finish(self, order: Order, error: Exception | None) -> None:
-        if self.withdraw(order):
-            order.error = error
+        if self.withdraw(order, error):
             order.done()

@@ -113,16 +113,14 @@ class Service:
         )
         self._inputs += len(items)
         self.scheduler.submit(order)
-        leaving = asyncio.ensure_future(request.receive())  # All that can still come is that.
-        leaving.add_done_callback(lambda _: ended.set())
         try:
-            await ended.wait()
-            if leaving.done():
-                raise Refusal("the client left", _CLIENT_LEFT)
+            await asyncio.sleep(0)  # Requests that came at the same time join it.
+            self.scheduler.start()
+            if not order.over:
+                await _until(ended, request)
         finally:
             self._inputs -= len(items)
             self.scheduler.withdraw(order)
-            leaving.cancel()
         if order.error:
             raise order.error
         return Outcome([order.results[n] for n in range(len(items))], order.tokens, order.cut)
@@ -132,6 +130,17 @@ class Service:
         for model in self.models.values():
             task = _USUAL[purpose(model)](model.tasks)
             model.runner.map(task, [("a", "b") if purpose(model) in ("score", "answer") else "a"])
+
+
+async def _until(ended: asyncio.Event, request: Request) -> None:
+    leaving = asyncio.ensure_future(request.receive())  # The body has come, so only that can.
+    leaving.add_done_callback(lambda _: ended.set())
+    try:
+        await ended.wait()
+        if leaving.done():
+            raise Refusal("the client left", _CLIENT_LEFT)
+    finally:
+        leaving.cancel()
 
 
 def embedder(
