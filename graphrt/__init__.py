@@ -2,13 +2,21 @@
 
 from graphrt import blocks, ops
 from graphrt.blocks.checkpoint import Config, Weights
-from graphrt.errors import Error, GraphError, InputError, ModelError, TruncationWarning
+from graphrt.errors import (
+    ContextWarning,
+    Error,
+    GraphError,
+    InputError,
+    ModelError,
+    TruncationWarning,
+)
 from graphrt.explain import inspect
 from graphrt.graph.graph import Graph
 from graphrt.graph.interpreter import interpret
 from graphrt.graph.op import Type, op
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import Tokens, architecture
+from graphrt.models.context import Context
 from graphrt.ops.kinds import Elementwise, RowOp
 from graphrt.runtime.loader import compile
 from graphrt.runtime.program import Program
@@ -21,8 +29,8 @@ from graphrt.tasks.ranking import Ranked
 from graphrt.tasks.tagging import Entity
 
 __all__ = [
-    "Answer", "Classification", "Config", "Elementwise", "Entity", "Error", "Filling", "Graph",
-    "GraphError", "InputError", "Model", "ModelError", "Program", "Ranked", "RowOp", "Tensor",
-    "Tokens", "TruncationWarning", "Type", "Weights", "architecture", "blocks", "compile",
-    "convert", "inspect", "interpret", "load", "op", "ops",
+    "Answer", "Classification", "Config", "Context", "ContextWarning", "Elementwise", "Entity",
+    "Error", "Filling", "Graph", "GraphError", "InputError", "Model", "ModelError", "Program",
+    "Ranked", "RowOp", "Tensor", "Tokens", "TruncationWarning", "Type", "Weights", "architecture",
+    "blocks", "compile", "convert", "inspect", "interpret", "load", "op", "ops",
 ]  # fmt: skip

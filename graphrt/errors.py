@@ -35,6 +35,10 @@ class TruncationWarning(UserWarning):
         return f"cut {self.cut} of {self.total} texts to max_length, {self.limit} tokens"
 
 
+class ContextWarning(UserWarning):
+    """Generating stopped because the context was full."""
+
+
 def sketch(thing: object) -> str:
     """Enough of an unwanted value for a one-line message."""
     return f"{type(thing).__name__} {' '.join(_BRIEF.repr(thing).split())}"

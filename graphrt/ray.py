@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -121,10 +122,9 @@ def _map(
             num_cpus=cpus,
         ).write_parquet(str(output), min_rows_per_file=_ROWS_PER_FILE)
     except ray.exceptions.RayError as error:
-        cause: Any = error
-        while inner := getattr(cause, "cause", None) or cause.__cause__:
-            cause = inner
-        raise cause if isinstance(cause, Error) else Error(f"the Ray job failed: {cause}") from None
+        # Ray keeps only the text of an actor's traceback.
+        ours = re.findall(r"^graphrt\.errors\.\w+: (.*)", str(error), re.MULTILINE)
+        raise Error(ours[-1] if ours else f"the Ray job failed: {error}") from None
     finally:
         ray.shutdown()
 

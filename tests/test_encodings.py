@@ -9,7 +9,7 @@ from thinning import combinations
 import graphrt as rt
 from graphrt import ops
 from graphrt.graph.encodings import ENCODINGS, Blocks
-from graphrt.ops.encoded import weights
+from graphrt.ops.stored import weights
 from graphrt.simd.targets import host_targets
 
 KNOWN = [name for name in ENCODINGS if not name.endswith("_old")]
@@ -95,3 +95,33 @@ def test_nan_stays_in_its_row_and_every_stage_can_be_interpreted(precision):
     assert np.isnan(found[1]).all() and np.isfinite(found[::2]).all()
     last = rt.inspect(g, precision=precision).stage("scheduled")
     np.testing.assert_allclose(found[::2], rt.interpret(last, x=x)["y"][::2], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), combinations(["q2_k", "q3_k", "q4_0", "f16"], ["int8", "int16", "f32"])
+)
+def test_rows_meet_the_matrices_that_they_choose(name, precision):
+    random, g = np.random.default_rng(2), rt.Graph()
+    stack = (
+        random.normal(size=(5, 70, 256)).astype("f2")
+        if name == "f16"
+        else random_blocks(name, 350, 256).reshape(5, 70, -1)
+    )
+    table = stack.astype("f8") if name == "f16" else expected(name, stack).astype("f8")
+    x, choices = g.input("x", ["n", 2, 256]), g.input("choices", ["n", 2], "i32")
+    g.output("stack", ops.mul_mat_id(weights("w", stack, name), x, choices))
+    g.output(
+        "list", ops.mul_mat_id([weights("w", each, name) for each in stack], x[:, :1], choices) * 2
+    )
+    batch = [
+        {"x": random.normal(size=(n, 2, 256)), "choices": random.integers(1, 4, (n, 2))}
+        for n in (1, 250)
+    ]
+    for inputs, found in zip(batch, run_guarded(g, batch, precision)[0], strict=True):
+        for key, rows in (("stack", inputs["x"]), ("list", 2 * inputs["x"][:, [0, 0]])):
+            wanted = np.einsum("nkod,nkd->nko", table[inputs["choices"]], rows)
+            assert np.linalg.norm(found[key] - wanted) < TOLERANCES[precision] * np.linalg.norm(
+                wanted
+            )
+    with pytest.raises(rt.InputError, match="id 5 is outside"):
+        rt.compile(g, precision).run(x=batch[0]["x"], choices=[[0, 5]])

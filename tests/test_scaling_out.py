@@ -61,7 +61,7 @@ def test_a_model_pickles_as_its_address(tmp_path, monkeypatch):
 
     shutil.copy(MODELS / "bert-f16" / "model.safetensors", tmp_path / "model")
     with pytest.raises(rt.ModelError, match="not the model that was pickled"):
-        pickle.loads(pickled)
+        pickle.loads(pickled).embed("a")
 
 
 def test_the_batch_callable_needs_no_cluster():

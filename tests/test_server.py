@@ -188,6 +188,8 @@ def test_the_other_tasks_give_what_python_does(server):
         ("/fill-mask", {"inputs": ["[MASK]", "a"]}, 422, "item 1: it has no mask"),
         ("/v1/embeddings", {}, 400, "input: Field required"),
         ("/v1/rerank", {"query": "a", "documents": [{"text": 3}]}, 400, "document 0"),
+        ("/embed", b'{"inputs": [%s[1]]}' % (b"[1]," * 10**6), 422, "values"),
+        ("/answer", {"question": ["a"] * 2000, "context": "a " * 9999}, 422, "split the work"),
         ("/nowhere", {}, 404, "Not Found"),
     ],
     ids=lambda value: str(value)[:24],

@@ -16,7 +16,7 @@ from graphrt.formats.settings import Settings
 from graphrt.formats.tensors import MissingTensorError
 from graphrt.graph.sizes import Shape, spell
 from graphrt.graph.tensor import Tensor
-from graphrt.ops.encoded import weights
+from graphrt.ops.stored import weights
 
 T = TypeVar("T")
 
@@ -43,8 +43,8 @@ class Config:
     def get(self, key: str, default: T) -> T:
         """A setting, which must have the default's type, unless that is None."""
         value: Any = self.settings.values.get(key)
-        if isinstance(default, float) and type(value) is int:
-            return float(value)  # type: ignore[return-value]
+        if isinstance(default, float):
+            return self.settings.real(key, default)  # type: ignore[return-value]
         return value if default is None else self.settings.get(key, type(default), default)
 
     def section(self, key: str) -> Config:
@@ -68,6 +68,7 @@ class Weights:
         self._tensors, self._path = tensors, ""
         self._made: dict[str, Tensor] = {}
         self._names = {name.partition(".")[2]: name for name in tensors} | {n: n for n in tensors}
+        self._sorted = sorted(self._names)
 
     def __getitem__(self, name: str | int | slice) -> Any:
         if isinstance(name, slice):
@@ -90,7 +91,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         """Whether there is such a tensor, or any below that name."""
         path = self._path + name
-        return path in self._names or any(each.startswith(f"{path}.") for each in self._names)
+        place = bisect.bisect(self._sorted, f"{path}.")
+        after = self._sorted[place : place + 1]
+        return path in self._names or any(each.startswith(f"{path}.") for each in after)
 
     def __len__(self) -> int:
         return next(number for number in itertools.count() if str(number) not in self)
@@ -127,7 +130,7 @@ class Weights:
         return error
 
     def _nearest(self, name: str) -> str:
-        names = sorted(self._names)
+        names = self._sorted
         place = bisect.bisect(names, name)
         nearest = max(
             names[max(place - 4, 0) : place + 4],

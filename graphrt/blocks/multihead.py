@@ -58,14 +58,53 @@ def attention(
         q, k = rotate(q), rotate(k)
     if shared < heads:
         k, v = (x[ops.arange(heads) // (heads // shared)] for x in (k, v))
-    scores = ops.mul_mat(k, q) * (depth**-0.5 if scale is None else scale)
+    return merge_heads(_attended(q, k, v, scale, cap, bias, visible))
+
+
+@located
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    visible: Tensor | None = None,
+) -> Tensor:
+    """Attention on rows that are already in heads: `[n, heads, d]`, against `[keys, fewer, d]`.
+
+    Each head of `k` and `v` is read once for all the query heads that share it, which is what a
+    decoder's speed depends on. `bias` is `[heads, n, keys]`, and `visible` is `[n, keys]`.
+    """
+    (n, heads, _), shared = check_tensor(q).shape, fixed(check_tensor(k).shape[1])
+    if fixed(heads) % shared:
+        raise ModelError(f"{shared} heads of keys cannot be shared by {heads} heads of queries")
+
+    def grouped(x: Tensor) -> Tensor:
+        return ops.reshape(x, (shared, fixed(x.shape[0]) // shared, *x.shape[1:]))
+
+    q, k, v = (grouped(ops.permute(x, (1, 0, 2))) for x in (q, k, v))
+    context = _attended(q, k, v, scale, None, None if bias is None else grouped(bias), visible)
+    return ops.reshape(ops.permute(context, (2, 0, 1, 3)), (n, heads, v.shape[-1]))
+
+
+def _attended(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    cap: float | None,
+    bias: Tensor | None,
+    visible: Tensor | None,
+) -> Tensor:
+    scores = ops.mul_mat(k, q) * (fixed(q.shape[-1]) ** -0.5 if scale is None else scale)
     if cap is not None:
         scores = ops.tanh(scores / cap) * cap
     if bias is not None:
         scores += bias
     if visible is not None:
         scores = ops.where(visible, scores, -math.inf)
-    if scores.shape[:-2] != (heads,):
-        raise ModelError(f"the bias or the mask makes {scores.type} of {heads} heads' scores")
+    if scores.shape[:-1] != q.shape[:-1]:
+        raise ModelError(f"the bias or the mask makes {scores.type} of the scores of {q.type}")
     weights = ops.soft_max(scores).named("attention.#.weights")  # Stored only if asked for.
-    return merge_heads(ops.mul_mat(ops.permute(v, (0, 2, 1)), weights))
+    return ops.mul_mat(ops.permute(v, (*range(v.ndim - 2), v.ndim - 1, v.ndim - 2)), weights)

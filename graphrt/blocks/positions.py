@@ -34,15 +34,19 @@ def alibi(heads: int, length: Dim | str = "n") -> Tensor:
 
 
 @located
-def buckets(distance: Tensor, count: int = 32, farthest: int = 128) -> Tensor:
+def buckets(
+    distance: Tensor, count: int = 32, farthest: int = 128, *, causal: bool = False
+) -> Tensor:
     """T5's bucket for each distance: exact when near, logarithmic out to `farthest`.
 
-    Positive distances take the upper half of the buckets.
+    Positive distances take the upper half of the buckets or, if `causal`, count as 0.
     """
-    half, exact, size = count // 2, count // 4, abs(check_tensor(distance))
-    spread = ops.log(size / exact) / math.log(farthest / exact) * (half - exact)
-    far = ops.minimum(exact + ops.cast(spread, "i32"), half - 1)
-    return ops.where(size < exact, size, far) + ops.where(distance > 0, half, 0)
+    size = ops.maximum(-check_tensor(distance), 0) if causal else abs(check_tensor(distance))
+    side = count if causal else count // 2
+    exact = side // 2
+    spread = ops.log(size / exact) / math.log(farthest / exact) * (side - exact)
+    bucket = ops.where(size < exact, size, ops.minimum(exact + ops.cast(spread, "i32"), side - 1))
+    return bucket if causal else bucket + ops.where(distance > 0, side, 0)
 
 
 @located
@@ -52,12 +56,15 @@ def rotary(x: Tensor, base: float = 10000.0, *, interleaved: bool = False) -> Te
     If `interleaved`, neighbours turn together instead. The result still has the pairs' first
     members before their second ones, an order that no product of two such results can see.
     """
-    if check_tensor(x).ndim < 2 or (depth := fixed(x.shape[-1])) % 2:
+    if check_tensor(x).ndim < 2 or fixed(x.shape[-1]) % 2:
         raise GraphError("it needs rows of an even width")
-    angles = _angles(x.shape[-2], depth, base)
-    half = depth // 2
+    angles = _angles(x.shape[-2], fixed(x.shape[-1]), base)
+    return turned(x, ops.cos(angles), ops.sin(angles), interleaved)
+
+
+def turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    half = fixed(x.shape[-1]) // 2
     a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
-    cos, sin = ops.cos(angles), ops.sin(angles)
     return ops.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 

@@ -23,10 +23,12 @@ from graphrt.explain import FORMATS, inspect
 from graphrt.graph.graph import Graph
 from graphrt.graph.sizes import product
 from graphrt.models.builder import run_builder_file
-from graphrt.ops.encoded import leaves
+from graphrt.ops.stored import leaves
 
 if TYPE_CHECKING:
     from graphrt.explain.inspection import Inspection
+
+_FOR_ENCODERS = ("width", "labels", "pooling", "normalize")
 
 
 @click.command()
@@ -44,9 +46,9 @@ def info(open_model: Opener, as_json: bool) -> None:
         "architecture": blueprint.usage.architecture,
         "parameters": sum(product(tensor.shape) for tensor in weights),
         "weight_types": sorted({dtype for _, dtype in weights.values()}),
-        "vocabulary": blueprint.pipeline.backend.get_vocab_size(),
-        "lowercase": blueprint.pipeline.lowers,
-        "width": model.graph.outputs["hidden"].shape[-1],
+        "vocabulary": blueprint.text and blueprint.text.backend.get_vocab_size(),
+        "lowercase": blueprint.text and blueprint.text.lowers,
+        "width": next(iter(model.graph.outputs.values())).shape[-1],
         "max_length": model.max_length,
         "entries": list(model.graph.entries),
         "labels": model.labels,
@@ -57,12 +59,15 @@ def info(open_model: Opener, as_json: bool) -> None:
         "target": model.target.name,
         "threads": model.threads,
     }
+    if model.task == "generate":  # Its width is that of the logits, and it pools nothing.
+        facts = {name: facts[name] for name in facts if name not in _FOR_ENCODERS}
+        facts["cache_per_token"] = sum(model.generator.programs.row_bytes.values())
     if as_json:
         click.echo(json.dumps(facts))
         return
     for name, fact in facts.items():
         shown = ", ".join(fact) or "-" if isinstance(fact, list) else str(fact)
-        click.echo(f"{name:14}{printable(shown)}")
+        click.echo(f"{name:16}{printable(shown)}")
 
 
 entry_option = click.option(

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from graphrt.cli import cache, inspect, serve, shipping, tasks
+from graphrt.cli import cache, generation, inspect, serve, shipping, tasks
 from graphrt.errors import Error
 
 
@@ -19,11 +19,11 @@ def graphrt() -> None:
     """Compile BERT-family models for this CPU, and run them."""
 
 
-for command in (*tasks.COMMANDS, inspect.info, inspect.graph, inspect.profile, inspect.check):
+for command in (
+    *tasks.COMMANDS, *generation.COMMANDS, inspect.info, inspect.graph, inspect.profile,
+    inspect.check, shipping.convert, serve.serve, cache.cache,
+):  # fmt: skip
     graphrt.add_command(command)
-graphrt.add_command(shipping.convert)
-graphrt.add_command(serve.serve)
-graphrt.add_command(cache.cache)
 
 
 def main() -> None:

@@ -55,14 +55,29 @@ def with_model(default: str | None = None, many: bool = False) -> Callable[[Comm
             "--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True
         )
         @click.option("-t", "--threads", type=int, help="[default: the cores available]")
-        @click.option("--max-length", type=int, help="Cut texts to this many tokens.")
+        @click.option(
+            "-c",
+            "--max-length",
+            "--context",
+            type=int,
+            help="In tokens: where texts are cut, or a decoder's context.",
+        )
+        @click.option("--lock", is_flag=True, help="Pin the weights in RAM.")
         @click.option("--builder", metavar="FILE.py", help="Run this file, to define the model.")
         @click.option(
             "--lowercase/--no-lowercase", default=None, help="For a file that does not record it."
         )
         @functools.wraps(command)
         def run(model: Any, **options: Any) -> None:
-            keywords = ("revision", "precision", "threads", "max_length", "builder", "lowercase")
+            keywords = (
+                "revision",
+                "precision",
+                "threads",
+                "max_length",
+                "builder",
+                "lowercase",
+                "lock",
+            )
             loading = {keyword: options.pop(keyword) for keyword in keywords}
             if many:
                 return command(open_models=[Opener(each, loading) for each in model], **options)

@@ -35,7 +35,9 @@ def serve(
     """Serve models with the routes of TEI, OpenAI and Cohere. /docs lists them."""
     key = next((x for x in (api_key, *map(os.getenv, _KEY_VARIABLES)) if x is not None), None)
     if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() != ""):
-        raise click.UsageError("the API key must be printable ASCII, and is empty or is not")
+        raise click.UsageError(
+            "the API key, from --api-key, GRAPHRT_API_KEY or API_KEY, is empty or not plain ASCII"
+        )
     try:
         from graphrt.serve import app
     except ImportError as error:

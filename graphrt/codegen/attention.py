@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from graphrt.codegen.frame import Frame
 from graphrt.codegen.staging import Panels, quantise_rows, reserve_matrix, stage_rows
+from graphrt.codegen.thin import thin_product
 from graphrt.codegen.tiles import Matrix, transpose
-from graphrt.graph.sizes import Dim, product
+from graphrt.graph.sizes import Dim, Shape, product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Position
 from graphrt.ops.products import RelativeMulMat
@@ -22,7 +23,7 @@ from graphrt.ops.views import Diagonals, Permute
 from graphrt.passes.groups import AttentionGroup, ProductGroup
 from graphrt.simd.values import Count, Index, Pointer, Value
 
-_BLOCK_ROWS = 24
+_BLOCK_ROWS, _MOST_HEADS = 24, 8
 
 
 class Block(NamedTuple):
@@ -31,9 +32,12 @@ class Block(NamedTuple):
     stack: Position
     first: Value
     rows: Value
+    sideways: bool = False  # Whether they are instead the same row of neighbouring matrices.
 
-    def outer(self, row: Value) -> Position:
-        return (*self.stack, self.first + row)
+    def outer(self, row: Index) -> Position:
+        if self.sideways:
+            return (*self.stack[:-1], self.stack[-1] + row, self.first)
+        return (*self.stack, row + self.first)
 
 
 Sums = Callable[[Value, Index], Value]  # By the row in the block, and the column.
@@ -56,35 +60,85 @@ def emit_product(frame: Frame, group: ProductGroup) -> None:
 
 
 def emit_attention(frame: Frame, group: AttentionGroup) -> None:
+    k, (queries, keys) = frame.k, group.scores.shape[-2:]
+    with frame.sequences():
+        if queries == 1:
+            _one_query(frame, group)
+        elif isinstance(queries, int) or queries == keys:
+            _blocks_of_queries(frame, group)
+        else:  # Such as a decoder's next token, against those that it remembers.
+            lone = k.index(frame.size(queries)).equals(1)
+            with k.when(lone):
+                _one_query(frame, group)
+            with k.when(~lone):
+                _blocks_of_queries(frame, group)
+
+
+def _one_query(frame: Frame, group: AttentionGroup) -> None:
+    """Keys and values are read where they lie, once for several heads if those share them."""
+    k, (key, query), value = frame.k, group.scores.inputs, group.product.inputs[0]
+    shape, count, width = group.product.shape[:-2], frame.size(key.shape[-2]), value.shape[-2]
+    sharing = 1 if _flips(group) else min(_sharing(x, shape) for x in (key, value))
+    height = max(n for n in range(1, _MOST_HEADS + 1) if sharing % n == 0)
+    rows, scores, sums = (
+        reserve_matrix(frame, height, x) for x in (key.shape[-1], key.shape[-2], width)
+    )
+    totals = frame.reserve(height)
+    with k.loop(*frame.share(frame.size(product(shape)) // height)) as piece:
+        block = Block(frame.unravel(piece * height, shape), k.index(0), k.index(height), height > 1)
+        with k.loop(height) as r:
+            frame.row(query, block.outer(r)).keep(rows.row(r))
+        thin_product(frame, key, block.stack, 0, count, [*map(rows.row, range(height))], scores)
+        _weigh(frame, group, block, lambda r, i: scores.row(r)[i], scores, (0, count), totals)
+        weights = [*map(scores.row, range(height))]
+        thin_product(frame, value, block.stack, 0, frame.size(width), weights, sums)
+        _write(
+            frame,
+            group,
+            block,
+            lambda r, i: sums.row(r)[i] / totals[r],
+            0,
+            frame.size(width),
+            width,
+        )
+
+
+def _sharing(x: Tensor, stack: Shape) -> int:
+    """How many matrices in a row, of a stack of this shape, read the same one of `x`."""
+    if not stack or not isinstance(stack[-1], int) or (x.ndim > 2 and x.shape[-3] != 1):
+        return 1
+    return stack[-1]
+
+
+def _blocks_of_queries(frame: Frame, group: AttentionGroup) -> None:
     k, (key, query), value = frame.k, group.scores.inputs, group.product.inputs[0]
     quantised = group.dtype != "f32"
-    with frame.sequences():
-        keys, values = (Panels(frame, x, x.shape[-2], group.dtype) for x in (key, value))
-        scores = reserve_matrix(frame, _BLOCK_ROWS, key.shape[-2])
-        steps, totals = frame.reserve(_BLOCK_ROWS), frame.reserve(_BLOCK_ROWS)
-        with _blocks(frame, group, [keys, values]) as block:
-            start, stop = _visible_keys(frame, group, block)
-            score = _multiplied(frame, query, block, keys, (start, stop), scores)
-            _weigh(frame, group, block, score, scores, (start, stop), totals)
-            # Weights are at most 1, so their sum bounds their sum of squares.
+    keys, values = (Panels(frame, x, x.shape[-2], group.dtype) for x in (key, value))
+    scores = reserve_matrix(frame, _BLOCK_ROWS, key.shape[-2])
+    steps, totals = frame.reserve(_BLOCK_ROWS), frame.reserve(_BLOCK_ROWS)
+    with _blocks(frame, group, [keys, values]) as block:
+        start, stop = _visible_keys(frame, group, block)
+        score = _multiplied(frame, query, block, keys, (start, stop), scores)
+        _weigh(frame, group, block, score, scores, (start, stop), totals)
+        # Weights are at most 1, so their sum bounds their sum of squares.
+        for i in k.vectors(block.rows):
+            steps[i], totals[i] = totals[i], 1 / totals[i]
+        weights = Matrix(scores.words + start, scores.stride)
+        if quantised:
+            quantise_rows(k, weights, block.rows, stop - start, steps)
             for i in k.vectors(block.rows):
-                steps[i], totals[i] = totals[i], 1 / totals[i]
-            weights = Matrix(scores.words + start, scores.stride)
-            if quantised:
-                quantise_rows(k, weights, block.rows, stop - start, steps)
-                for i in k.vectors(block.rows):
-                    totals[i] *= steps[i]
+                totals[i] *= steps[i]
 
-            sums = reserve_matrix(frame, _BLOCK_ROWS, k.target.panel_width)
-            total = frame.size(value.shape[-2])
-            with values.each(0, total, total) as (column, width, panel):
-                values.multiply(weights, block.rows, panel, sums, (start, stop))
+        sums = reserve_matrix(frame, _BLOCK_ROWS, k.target.panel_width)
+        total = frame.size(value.shape[-2])
+        with values.each(0, total, total) as (column, width, panel):
+            values.multiply(weights, block.rows, panel, sums, (start, stop))
 
-                def context(r: Value, i: Index) -> Value:
-                    # Dividing the block's output is cheaper than dividing its weights.
-                    return values.sum_at(sums.row(r), i, i + column) * totals[r]
+            def context(r: Value, i: Index) -> Value:
+                # Dividing the block's output is cheaper than dividing its weights.
+                return values.sum_at(sums.row(r), i, i + column) * totals[r]
 
-                _write(frame, group, block, context, column, width, k.target.panel_width)
+            _write(frame, group, block, context, column, width, k.target.panel_width)
 
 
 def _multiplied(
@@ -97,7 +151,7 @@ def _multiplied(
         columns.dtype != "f32",
     )
     steps = frame.reserve(_BLOCK_ROWS)
-    stage_rows(frame, x, *block, rows)
+    stage_rows(frame, x, block.stack, block.first, block.rows, rows)
     if quantised:
         with k.loop(block.rows) as r:
             row = frame.row(x, block.outer(r)).held_in(rows.row(r))
@@ -157,8 +211,9 @@ def _blocks(frame: Frame, group: ProductGroup, operands: list[Panels]) -> Iterat
     with k.loop(*frame.share(blocks * frame.size(product(stack_shape)))) as piece:
         matrix, first = piece // blocks, piece % blocks * _BLOCK_ROWS
         stack = frame.unravel(matrix, stack_shape)
-        with k.when(matrix.differs(staged.value)):
-            staged.value = matrix
+        source = matrix // min(_sharing(panels.w, stack_shape) for panels in operands)
+        with k.when(source.differs(staged.value)):
+            staged.value = source
             for panels in operands:
                 panels.stage(stack, 0, frame.size(panels.w.shape[-2]))
         yield Block(stack, first, k.min(rows - first, _BLOCK_ROWS))
@@ -186,6 +241,11 @@ def _visible_keys(frame: Frame, group: AttentionGroup, block: Block) -> tuple[Co
     return k.min(start, stop) & -k.target.panel_width, stop
 
 
+def _flips(group: ProductGroup) -> bool:
+    """Whether the result's rows are stored as columns."""
+    return isinstance(op := group.root.op, Permute) and op.axes[-1] != group.root.ndim - 1
+
+
 def _write(
     frame: Frame,
     group: ProductGroup,
@@ -200,11 +260,10 @@ def _write(
     axes = root.op.axes if isinstance(root.op, Permute) else range(root.ndim)
 
     def store(row: Index, column: Index, value: Value) -> None:
-        at = (*block.stack, row + block.first, column + first)
+        at = (*block.outer(row), column + first)
         frame.memory[root][frame.offset(root, tuple(at[axis] for axis in axes))] = value
 
-    flips = axes[-1] != root.ndim - 1
-    results = reserve_matrix(frame, _BLOCK_ROWS, most) if flips else None
+    results = reserve_matrix(frame, _BLOCK_ROWS, most) if _flips(group) else None
     with k.loop(block.rows) as r:
         for i in k.vectors(count):
             summed = sums(r, i)

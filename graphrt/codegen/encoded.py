@@ -7,7 +7,7 @@ and every field is at a place that is known when compiling.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graphrt.codegen.abi import CACHE_LINE
@@ -17,6 +17,8 @@ from graphrt.ops.encoded import BlockReader, EncodedMulMat, GroupRows
 from graphrt.ops.packed import PairedMulMat, word_size
 from graphrt.simd.kernel import Kernel
 from graphrt.simd.values import BITS, Pointer, Value
+
+_PREFETCH_BYTES = 4096  # How far ahead memory must be asked for, to keep it busy.
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,36 @@ class EncodedTile:
 
         name = f"decode_{self.product.encoding}_{row_bytes}_{self}"
         k.call(k.module.define(name, ["u8*", "i32*"], body), blocks, out)
+
+    def one_row(
+        self, k: Kernel, blocks: Pointer, row_bytes: int, row: Pointer, out: Pointer
+    ) -> None:
+        """The panel's sums for a lone row, with each word used as it is decoded, and not stored."""
+
+        def body(k: Kernel, blocks: Pointer, row: Pointer, out: Pointer) -> None:
+            encoding, lanes, dot = self.encoding, k.target.lanes, self.rows.dot
+            stretch = lanes * encoding.nbytes
+            ahead = max(lanes * row_bytes, _PREFETCH_BYTES)
+            with k.loop(0, self.vectors(k) * lanes, lanes) as column:
+                start, result = blocks + column * row_bytes, k.var(k.zeros())
+                with k.loop(row_bytes // encoding.nbytes) as block:
+                    for line in range(0, stretch, CACHE_LINE):
+                        (start + (block * stretch + (ahead + line))).prefetch()
+                    read = _reader(k, encoding, start + block * encoding.nbytes, row_bytes)
+                    for group in range(encoding.groups):
+                        record = row + (block * encoding.groups + group) * self.rows.stride
+                        total = self._start(k, record, None)
+                        for step, word in enumerate(self._codes(read, group)):
+                            pair = [record.cast(sum_type(dot))[step].splat(lanes), word]
+                            total = k.dot(dot, total, *pair[:: -1 if dot.startswith("u") else 1])
+                        scale, offset = encoding.factors(read, group)
+                        result.value = self._scaled(
+                            k, record, k.summed(dot, total), scale, offset, result.value
+                        )
+                out[k.ramp(column)] = result.value
+
+        name = f"one_row_{self.product.encoding}_{row_bytes}_{self}"
+        k.call(k.module.define(name, ["u8*", "i32*", "f32*"], body), blocks, row, out)
 
     def __call__(
         self,
@@ -146,17 +178,33 @@ class EncodedTile:
 
     def _words(self, k: Kernel, read: BlockReader) -> Iterator[Value]:
         """One block of one vector of columns, as the panel holds it."""
-        encoding, dtype, size = self.encoding, self.rows.dtype, word_size(self.rows.dtype)
-        for group in range(encoding.groups):
-            words = []
-            for first in range(group * encoding.group, (group + 1) * encoding.group, size):
-                held = "i32" if dtype == "f32" else dtype
-                word = read.unsigned(encoding.codes, range(first, first + size), held)
-                words.append((word - (encoding.codes.zero - self.rows.zero)).to(dtype))
-                yield words[-1]
-            yield from (x for x in encoding.factors(read, group) if x is not None)
+        for group in range(self.encoding.groups):
+            yield from (codes := list(self._codes(read, group)))
+            yield from (x for x in self.encoding.factors(read, group) if x is not None)
             if self.rows.pairs:
-                yield self._halves(k, words)
+                yield self._halves(k, codes)
+
+    def _codes(self, read: BlockReader, group: int) -> Iterator[Value]:
+        """A group's words. They are put together as bytes, where each instruction does most."""
+        encoding, dtype, size = self.encoding, self.rows.dtype, word_size(self.rows.dtype)
+        for first in range(group * encoding.group, (group + 1) * encoding.group, 4):
+            four = read.unsigned(encoding.codes, range(first, first + 4), "i8")
+            held = "i32" if dtype == "f32" else dtype
+            for start in range(0, 4, size):
+                word = _picked(read.k, four, range(start, start + size), held)
+                yield (word - (encoding.codes.zero - self.rows.zero)).to(dtype)
+
+
+def _picked(k: Kernel, word: Value, offsets: Sequence[int], dtype: str) -> Value:
+    """Some of the bytes in each lane, widened to fill it."""
+    lanes, spare = k.target.lanes, BITS[dtype] // 8 - 1
+    order = [
+        byte
+        for lane in range(lanes)
+        for offset in offsets
+        for byte in (4 * lane + offset % 4, *[4 * lanes] * spare)
+    ]
+    return word.bits("i8").shuffle(order, k.zeros("i32").bits("i8")).bits(dtype)
 
 
 def _reader(k: Kernel, encoding: Encoding, block: Pointer, row_bytes: int) -> BlockReader:
@@ -170,13 +218,6 @@ def _reader(k: Kernel, encoding: Encoding, block: Pointer, row_bytes: int) -> Bl
         return k.transpose([k.join(chunks[n::4]) for n in range(4)])
 
     def fetch(start: int, offsets: list[int], dtype: str) -> Value:
-        word, spare = words(start)[offsets[0] // 4].bits("i8"), BITS[dtype] // 8 - 1
-        order = [
-            byte
-            for lane in range(lanes)
-            for offset in offsets
-            for byte in (4 * lane + offset % 4, *[4 * lanes] * spare)
-        ]
-        return word.shuffle(order, k.zeros("i32").bits("i8")).bits(dtype)
+        return _picked(k, words(start)[offsets[0] // 4], offsets, dtype)
 
     return BlockReader(k, encoding, fetch)

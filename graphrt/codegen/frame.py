@@ -46,8 +46,9 @@ class Frame:
     ) -> None:
         self.k, self.batch, self.group = batch.k, batch, group
         self._first_site, self._scratch, self._part = arguments[0], scratch, part
+        self._slots = arguments + 1
         self.memory = {
-            tensor: self.k.pointer(batch.job[arguments[1 + number] + abi.SLOTS], tensor.dtype)
+            tensor: self._pointer(number, tensor)
             for number, tensor in enumerate([*group.operands, *group.outputs])
         }
         self._private = [x for x in group.operands if not is_shared(x)] + group.outputs
@@ -78,11 +79,25 @@ class Frame:
         yield
         self.memory = before
 
-    def share(self, count: Count) -> tuple[Value, Value]:
+    def share(self, count: Count, turn: Count = 0) -> tuple[Value, Value]:
         """The range of `count` pieces of work that falls to this part."""
         parts = self.batch.job[abi.PARTS]
-        part = (self._part + self._sequence) % parts  # Rotated, so that remainders spread out.
+        part = (self._part + self._sequence + turn) % parts  # Rotated, to spread remainders out.
         return part * count // parts, (part + 1) * count // parts
+
+    @contextmanager
+    def standing_for(self, options: Sequence[Sequence[Tensor]], choice: Value) -> Iterator[None]:
+        """Have the first option's shared operands stand for those of the chosen one."""
+        before, numbers = self.memory, {x: number for number, x in enumerate(self.group.operands)}
+        self.memory = dict(before)
+        for column in zip(*options, strict=True):
+            table = self.k.module.table(self.k, [numbers[x] for x in column])
+            self.memory[column[0]] = self._pointer(table[choice], column[0])
+        yield
+        self.memory = before
+
+    def _pointer(self, number: Count, tensor: Tensor) -> Pointer:
+        return self.k.pointer(self.batch.job[self._slots[number] + abi.SLOTS], tensor.dtype)
 
     def size(self, dim: Dim) -> Count:
         return evaluate(dim, self._lengths)

@@ -12,18 +12,31 @@ from graphrt.errors import GraphError
 from graphrt.graph.sizes import product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Position, RowOp
+from graphrt.ops.lookups import appends
 from graphrt.passes.groups import RowGroup, is_free
 from graphrt.simd.rows import Row
-from graphrt.simd.values import Value
+from graphrt.simd.values import Count, Value
 
 
 def emit_rows(frame: Frame, group: RowGroup) -> None:
     shape, kept = group.root.shape[:-1], _worth_keeping(group)
-    with frame.sequences(), frame.k.loop(*frame.share(frame.size(product(shape)))) as number:
-        outer = frame.unravel(number, shape)
-        for node in group.nodes:
-            if node in group.aligned:
-                _bind(frame, node, _compute(frame, node, outer, node in kept))
+    with frame.sequences():
+        skipped = _rows_in_place(frame, group)
+        with frame.k.loop(*frame.share(frame.size(product(shape)) - skipped)) as number:
+            outer = frame.unravel(number + skipped, shape)
+            for node in group.nodes:
+                if node in group.aligned:
+                    _bind(frame, node, _compute(frame, node, outer, node in kept))
+
+
+def _rows_in_place(frame: Frame, group: RowGroup) -> Count:
+    """If rows are added to a state, in the state's own memory, the old ones are there already."""
+    root = group.root
+    if not appends(root) or root.ndim < 2 or len(group.outputs) > 1:
+        return 0
+    old = root.inputs[0]
+    same = frame.memory[old].address.equals(frame.memory[root].address)
+    return frame.k.select(same, frame.k.index(frame.size(product(old.shape[:-1]))), 0)
 
 
 def _compute(frame: Frame, node: Tensor, outer: Position, keep: bool) -> Row | Value | None:

@@ -64,7 +64,7 @@ class Panels:
         self.depth = frame.size(depth)
         self._words = frame.reserve((capacity + lanes) * (depth + lanes))
         self._steps = None if dtype == "f32" else frame.reserve(capacity + lanes)
-        self._rows = reserve_matrix(frame, lanes, depth) if self._runs_along_depth() else None
+        self._rows = reserve_matrix(frame, lanes, depth) if runs_along_depth(frame, w) else None
 
     @contextmanager
     def each(self, start: Count, stop: Count, end: Count) -> Iterator[tuple[Value, Value, Panel]]:
@@ -116,14 +116,15 @@ class Panels:
             sums.cast("i32")[index].to("f32") * self._steps[column] if self._steps else sums[index]
         )
 
-    def _runs_along_depth(self) -> bool:
-        """Whether the depth is likely the contiguous axis in memory. A wrong guess is only slow."""
-        tensor, axis = self.w, -1
-        while tensor not in self.frame.operands and tensor.inputs:
-            if isinstance(tensor.op, Permute) and -axis <= tensor.ndim:
-                axis = tensor.op.axes[axis] - tensor.ndim
-            tensor = max(tensor.inputs, key=lambda operand: operand.ndim)
-        return axis == -1
+
+def runs_along_depth(frame: Frame, w: Tensor) -> bool:
+    """Whether the depth is likely the contiguous axis in memory. A wrong guess is only slow."""
+    tensor, axis = w, -1
+    while tensor not in frame.operands and tensor.inputs:
+        if isinstance(tensor.op, Permute) and -axis <= tensor.ndim:
+            axis = tensor.op.axes[axis] - tensor.ndim
+        tensor = max(tensor.inputs, key=lambda operand: operand.ndim)
+    return axis == -1
 
 
 def _quantise_columns(k: Kernel, columns: Matrix, depth: Count) -> Value:

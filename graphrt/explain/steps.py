@@ -113,7 +113,7 @@ def gist(group: Group) -> str:
     dull = _ARITHMETIC + (_QUANTISING if "quantize" in names else ())
     telling = [name for name in names if name not in dull]
     if isinstance(group, DenseGroup):
-        op, (w, x) = group.product.op, group.product.inputs
+        op, (w, x, *_) = group.product.op, group.product.inputs
         assert isinstance(op, Product)
         kind = f"{op.encoding} by {op.rows.dtype}" if isinstance(op, EncodedMulMat) else x.dtype
         telling.insert(0, f"{kind} {op.depth(w, x)} to {group.product.shape[-1]}")

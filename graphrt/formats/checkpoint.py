@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Self
 
 from graphrt.errors import ModelError
+from graphrt.formats.generation import GenerationSettings
 from graphrt.formats.mapped import MappedFile
 from graphrt.formats.sentence import Dense, SentenceSettings
 from graphrt.formats.settings import Settings
 from graphrt.formats.tensors import Tensors
 from graphrt.formats.tokenizer_files import Pipeline, declared_length, read_pipeline
+from graphrt.graph.encodings import TILE
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +23,7 @@ class Checkpoint:
     sentence: SentenceSettings
     pipeline: Callable[[], Pipeline]  # Slow to build, so a faulty config is reported first.
     max_length: int | None = None  # As its tokenizer or sentence-transformers declares it.
+    generation: Callable[[], GenerationSettings] = GenerationSettings
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -31,7 +34,12 @@ class Checkpoint:
         settings = Settings.read(config)
         pipeline = partial(read_pipeline, settings, sentence.lower_case)
         length = sentence.max_length or declared_length(folder)
-        return cls(settings, Tensors.read(folder), sentence, pipeline, length)
+        tile = settings.section("quantization_config").series("weight_block_size", int)
+        tensors, generation = (
+            Tensors.read(folder, tuple(tile) or TILE),
+            partial(GenerationSettings.read, settings),
+        )
+        return cls(settings, tensors, sentence, pipeline, length, generation)
 
     @property
     def files(self) -> list[MappedFile]:

@@ -102,7 +102,7 @@ def _check(prefix: str, header: dict[str, int], places: dict[str, Place]) -> Non
 def _config(prefix: str, header: dict[str, int]) -> dict[str, Any]:
     """The rest is transformers' default, with which these models were trained."""
     config = {
-        "architectures": ["ModelForSequenceClassification" if prefix else "ModelForEmbedding"],
+        "architectures": ["BertForSequenceClassification" if prefix else "BertModel"],
         "max_position_embeddings": header["positions"],
     }
     depth, heads = header["layers"], header["heads"]

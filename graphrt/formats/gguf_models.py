@@ -3,41 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from graphrt.errors import ModelError
-from graphrt.formats import gguf, vocabularies
+from graphrt.formats import gguf, gguf_decoders, gguf_encoders, vocabularies
 from graphrt.formats.checkpoint import Checkpoint
+from graphrt.formats.gguf_keys import Family, Keys
 from graphrt.formats.sentence import Normalize, SentenceSettings
 from graphrt.formats.settings import Settings
 from graphrt.formats.tensors import Places, Tensors
 
 _TENSOR_NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.+?)(?:\.(weight|bias))?", re.DOTALL)
-_POOLINGS = {0: "mean", 1: "mean", 2: "cls", 3: "lasttoken", 4: "cls"}
+_FAMILIES = gguf_encoders.FAMILIES | gguf_decoders.FAMILIES
 _MAY_BE_ONE_ROW = ("token_types.weight", "cls.output.weight")  # ggml drops leading axes of 1.
-
-
-class Keys(NamedTuple):
-    """The keys under the architecture's own name."""
-
-    settings: Settings
-    prefix: str
-
-    def need(self, key: str, kind: type = int) -> Any:
-        return self.settings.need(f"{self.prefix}.{key}", kind)
-
-    def get(self, key: str, default: Any) -> Any:
-        return self.settings.get(f"{self.prefix}.{key}", type(default), default)
-
-
-class Family(NamedTuple):
-    config: dict[str, Any]
-    names: dict[str, str]
-    layers: str  # What comes before a layer's number.
-    layer_names: dict[str, str]
 
 
 def read(path: Path, lowercase: bool | None) -> Checkpoint:
@@ -49,14 +28,15 @@ def read(path: Path, lowercase: bool | None) -> Checkpoint:
     if not len(layers) == max(layers, default=-1) + 1 == keys.need("block_count"):
         raise settings.refusal(f"{keys.prefix}.block_count", f"its {len(layers)} layers' number")
     family = _FAMILIES[keys.prefix](keys, places)
-    if (pooling := _POOLINGS.get(keys.get("pooling_type", 1))) is None:
+    if (pooling := gguf_encoders.POOLINGS.get(keys.get("pooling_type", 1))) is None:
         raise settings.refusal(f"{keys.prefix}.pooling_type", "a number from 0 to 4")
     return Checkpoint(
-        Settings(path, family.config | _head(keys, places)),
+        Settings(path, family.config),
         Tensors(path, _renamed(path, places, family)),
         # The file does not say whether to normalise. llama.cpp does.
         SentenceSettings(path, (pooling,), modules=(Normalize(),)),
         partial(vocabularies.from_gguf, settings, lowercase),
+        generation=partial(gguf_decoders.generation, settings),
     )
 
 
@@ -69,127 +49,7 @@ def _renamed(path: Path, places: Places, family: Family) -> Places:
             raise ModelError(f"{path} has a tensor {name!r:.80}, and graphrt cannot tell its part")
         if name in _MAY_BE_ONE_ROW and len(place.shape) == 1:
             place = place._replace(shape=(1, *place.shape))
-        parts = [layer and f"{family.layers}.{int(layer)}", names[stem], kind]
+        kind = None if names[stem].endswith("=") else kind
+        parts = [layer and f"{family.layers}.{int(layer)}", names[stem].removesuffix("="), kind]
         renamed[".".join(filter(None, parts))] = file, place
     return renamed
-
-
-def _head(keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
-    dense, output = (f"{name}.weight" in tensors for name in ("cls", "cls.output"))
-    if dense != output:
-        raise ModelError(
-            f"{keys.settings.path} is a classifier whose pooler was dropped by llama.cpp's "
-            "converter, so its scores would be wrong; use the original checkpoint"
-        )
-    if not output:
-        return {"architectures": ["ModelForEmbedding"]}
-    labels = keys.settings.series(f"{keys.prefix}.classifier.output_labels", str)
-    # The converter sorts the labels' numbers as strings, so that 10 comes before 2.
-    names = dict(zip(sorted(map(str, range(len(labels)))), labels, strict=True))
-    return {"architectures": ["ModelForSequenceClassification"], "id2label": names or None}
-
-
-def _encoder(keys: Keys) -> dict[str, Any]:
-    if keys.get("attention.causal", False):
-        raise keys.settings.refusal(f"{keys.prefix}.attention.causal", "false")
-    return {
-        "num_hidden_layers": keys.need("block_count"),
-        "num_attention_heads": keys.need("attention.head_count"),
-        "max_position_embeddings": keys.need("context_length"),
-        # The converter takes ModernBERT's `norm_eps` for that of an RMS norm.
-        "layer_norm_eps": keys.get("attention.layer_norm_rms_epsilon", 0.0)
-        or keys.need("attention.layer_norm_epsilon", float),
-    }
-
-
-_EMBEDDINGS = {
-    "token_embd": "embeddings.word_embeddings",
-    "token_types": "embeddings.token_type_embeddings",
-}
-_BERT_EMBEDDINGS = _EMBEDDINGS | {
-    "position_embd": "embeddings.position_embeddings",
-    "token_embd_norm": "embeddings.LayerNorm",
-}
-_BERT_LAYER = {  # BERT's name for each, and DistilBERT's.
-    "attn_q": ("attention.self.query", "attention.q_lin"),
-    "attn_k": ("attention.self.key", "attention.k_lin"),
-    "attn_v": ("attention.self.value", "attention.v_lin"),
-    "attn_output": ("attention.output.dense", "attention.out_lin"),
-    "attn_output_norm": ("attention.output.LayerNorm", "sa_layer_norm"),
-    "ffn_up": ("intermediate.dense", "ffn.lin1"),
-    "ffn_down": ("output.dense", "ffn.lin2"),
-    "layer_output_norm": ("output.LayerNorm", "output_layer_norm"),
-}
-
-
-def _bert(keys: Keys, tensors: Collection[str]) -> Family:
-    """Also RoBERTa, whose unused positions have been cut off, and DistilBERT."""
-    config, activation = _encoder(keys), keys.get("hidden_activation", "gelu")
-    if "token_types.weight" in tensors:
-        return Family(
-            config | {"model_type": "bert", "hidden_act": activation},
-            _BERT_EMBEDDINGS | {"cls": "pooler.dense", "cls.output": "classifier"},
-            "encoder.layer",
-            {name: ours for name, (ours, _) in _BERT_LAYER.items()},
-        )
-    sizes = {"n_layers": config["num_hidden_layers"], "n_heads": config["num_attention_heads"]}
-    return Family(
-        config | sizes | {"model_type": "distilbert", "activation": activation},
-        _BERT_EMBEDDINGS | {"cls": "pre_classifier", "cls.output": "classifier"},
-        "transformer.layer",
-        {name: ours for name, (_, ours) in _BERT_LAYER.items()},
-    )
-
-
-def _nomic_bert(keys: Keys, tensors: Collection[str]) -> Family:
-    return Family(
-        _encoder(keys)
-        | {"model_type": "nomic_bert", "rotary_emb_base": keys.get("rope.freq_base", 1000.0)},
-        _EMBEDDINGS | {"token_embd_norm": "emb_ln"},
-        "encoder.layers",
-        {
-            "attn_qkv": "attn.Wqkv", "attn_output": "attn.out_proj", "attn_output_norm": "norm1",
-            "ffn_up": "mlp.fc11", "ffn_gate": "mlp.fc12", "ffn_down": "mlp.fc2",
-            "layer_output_norm": "norm2",
-        },
-    )  # fmt: skip
-
-
-def _modern_bert(keys: Keys, tensors: Collection[str]) -> Family:
-    config = _encoder(keys)
-    config |= {
-        "model_type": "modernbert",
-        "norm_eps": config["layer_norm_eps"],
-        "hidden_activation": keys.get("hidden_activation", "gelu"),
-        "local_attention": keys.need("attention.sliding_window"),
-        "global_attn_every_n_layers": keys.get("attention.sliding_window_pattern", 3),
-        "global_rope_theta": keys.need("rope.freq_base", float),
-        "local_rope_theta": keys.get("rope.freq_base_swa", 10000.0),
-        "attention_bias": "blk.0.attn_qkv.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-        "norm_bias": "output_norm.bias" in tensors,
-        "classifier_bias": "cls.bias" in tensors,
-        "classifier_activation": keys.get("classifier.activation", "gelu"),
-    }
-    if "cls.output.weight" in tensors:
-        config["classifier_pooling"] = _POOLINGS.get(keys.need("classifier.pooling_type"), "")
-    return Family(
-        config,
-        {
-            "token_embd": "embeddings.tok_embeddings", "token_embd_norm": "embeddings.norm",
-            "output_norm": "final_norm", "cls": "head.dense", "cls.norm": "head.norm",
-            "cls.output": "classifier",
-        },
-        "layers",
-        {
-            "attn_norm": "attn_norm", "attn_qkv": "attn.Wqkv", "attn_output": "attn.Wo",
-            "ffn_norm": "mlp_norm", "ffn_up": "mlp.Wi", "ffn_down": "mlp.Wo",
-        },
-    )  # fmt: skip
-
-
-_FAMILIES: dict[str, Callable[[Keys, Collection[str]], Family]] = {
-    "bert": _bert,
-    "nomic-bert": _nomic_bert,
-    "modern-bert": _modern_bert,
-}

@@ -19,7 +19,7 @@ from graphrt.graph import saved
 from graphrt.graph.encodings import ENCODINGS, FLOATS
 from graphrt.graph.op import COMPUTED, Array
 from graphrt.graph.tensor import Tensor
-from graphrt.ops.encoded import weights
+from graphrt.ops.stored import weights
 from graphrt.runtime import cache
 
 VERSION = 1
@@ -91,7 +91,7 @@ def _entries(header: Settings, stop: int) -> list[_Entry]:
     entries, end = [], struct.calcsize(f"<{_PREAMBLE}")
     for record in (Settings(header.path, each) for each in header.series("tensors", dict)):
         name, offset = record.need("name", str), record.need("offset", int)
-        dtype = record.choice("type", dict.fromkeys([*FLOATS, *COMPUTED, *ENCODINGS]), "")
+        dtype = record.choice("type", dict.fromkeys([*FLOATS, "f8e5m2", *COMPUTED, *ENCODINGS]), "")
         place = Place.at(offset, name, dtype, record.need("shape", tuple))
         if offset != end + -end % _ALIGNMENT or (end := place.stop) > stop:
             raise ValueError(f"the place of {name!r:.80} is damaged")

@@ -16,9 +16,9 @@ _SILENCE_SECONDS = 20
 # Files that graphrt reads, at the root or in a numbered sentence-transformers module folder.
 _USEFUL = re.compile(
     r"""(?P<folder>(\d+_\w+/)?)
-    ( (config|modules|config_sentence_transformers|sentence_[\w-]+_config)\.json
+    ( (config|generation_config|modules|config_sentence_transformers|sentence_[\w-]+_config)\.json
     | (tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json
-    | model\.safetensors
+    | model\.safetensors | chat_template\.jinja
     | (?P<vocabulary>vocab\.txt|vocab\.json|merges\.txt)
     | (?P<shard>model\.safetensors\.index\.json|[\w.-]+-\d+-of-\d+\.safetensors)
     | (?P<pickle>pytorch_model\.bin)

@@ -8,6 +8,7 @@ import os
 import struct
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from graphrt.errors import ModelError
 from graphrt.formats.settings import reading
-from graphrt.graph.encodings import ENCODINGS, row_bytes
+from graphrt.graph.encodings import BYTE_FLOATS, ENCODINGS, TILE, row_bytes, scale_shape
 from graphrt.graph.op import DTYPES
 
 _WORTH_RELEASING = 128 << 20
@@ -38,7 +39,10 @@ class Place(NamedTuple):
         row = row_bytes(dtype, shape[-1] if shape else 1) if whole else None
         if row is None:
             raise ValueError(f"{name!r:.80} cannot be {dtype} with the shape {list(shape)!s:.80}")
-        return Place(dtype, shape, start, start + math.prod(shape[:-1]) * row)
+        size = math.prod(shape[:-1]) * row
+        if dtype in BYTE_FLOATS:  # Their scales follow them.
+            size += -size % 4 + 4 * math.prod(scale_shape(shape))
+        return Place(dtype, shape, start, start + size)
 
 
 class Stored(NamedTuple):
@@ -47,6 +51,8 @@ class Stored(NamedTuple):
     array: np.ndarray  # For bf16 it is uint16, and for an encoding its rows are bytes.
     dtype: str
     identity: str  # Changes whenever the numbers may have.
+    scales: np.ndarray | None = None  # For 8-bit floats, one for each tile.
+    tile: tuple[int, ...] = TILE
 
 
 class MappedFile:
@@ -65,15 +71,20 @@ class MappedFile:
 
     def view(self, name: str, place: Place) -> Stored:
         dtype, shape, start, stop, strides = place
+        identity = f"{self.identity} {place}"
         with reading(f"{name} in {self.path}"):
             data = np.frombuffer(self.data, np.uint8, stop - start, start)
+            if dtype in BYTE_FLOATS:
+                scales = data[-4 * math.prod(scale_shape(shape)) :].view(np.float32)
+                codes = data[: math.prod(shape)].reshape(shape)
+                return Stored(codes, dtype, identity, scales.reshape(scale_shape(shape)))
             if dtype in ENCODINGS:
                 array = data.reshape(*shape[:-1], -1)
             else:
                 array = np.ndarray(shape, DTYPES[dtype], data, strides=strides)
             if array.nbytes > len(data):
                 raise ValueError("it is larger than its storage")
-        return Stored(np.asarray(array, order="C"), dtype, f"{self.identity} {place}")
+        return Stored(np.asarray(array, order="C"), dtype, identity)
 
     def verify(self) -> None:
         """Raise if the file changed under its map: reading a truncated map kills the process."""
@@ -83,7 +94,8 @@ class MappedFile:
     def release(self) -> None:
         """Stop counting what has been read as this process's memory. It stays readable."""
         if len(self.data) > _WORTH_RELEASING and hasattr(mmap, "MADV_DONTNEED"):
-            self.data.madvise(mmap.MADV_DONTNEED)
+            with suppress(OSError):  # Some of it is locked.
+                self.data.madvise(mmap.MADV_DONTNEED)
 
     def _state(self) -> tuple[int, int]:
         # Not the change time: deleting or renaming a file moves that, and harms no map.

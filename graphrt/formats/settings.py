@@ -69,6 +69,10 @@ class Settings:
             raise self.refusal(key, "a positive integer")
         return value
 
+    def real(self, key: str, default: float) -> float:
+        value = self.values.get(key)
+        return float(value) if type(value) is int else self.get(key, float, default)
+
     def need(self, key: str, kind: type[T]) -> T:
         if (value := self.get(key, kind, None)) is None:
             raise ModelError(f"{self.path} does not set {key}")

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+import numpy as np
 from safetensors import safe_open
 
 from graphrt.errors import ModelError
 from graphrt.formats.mapped import MappedFile, Place, Stored
 from graphrt.formats.pickled import read_places
 from graphrt.formats.settings import Settings, reading
-from graphrt.graph.encodings import ENCODINGS, FLOATS
+from graphrt.graph.encodings import BYTE_FLOATS, ENCODINGS, FLOATS, TILE
+from graphrt.ops.numbers import Widen
 
 WEIGHT_FILES = (  # The first that a folder has is used.
     "model.safetensors", "model.safetensors.index.json",
@@ -30,12 +32,13 @@ class MissingTensorError(ModelError, KeyError):
 
 
 class Tensors(Mapping[str, Stored]):
-    def __init__(self, path: Path, places: Places) -> None:
+    def __init__(self, path: Path, places: Places, tile: tuple[int, ...] = TILE) -> None:
+        self._tile = tile  # Of 8-bit floats.
         self.path, self._places = path, {_modern(name): each for name, each in places.items()}
         self.files = list(dict.fromkeys(file for file, _ in places.values()))
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, tile: tuple[int, ...] = TILE) -> Self:
         """Those in a folder's model.safetensors or pytorch_model.bin, or in its shards."""
         places: Places = {}
         for path in _weight_files(folder):
@@ -44,7 +47,7 @@ class Tensors(Mapping[str, Stored]):
                 for name, place in _read_places(stream, path).items():
                     file.require(place.stop)
                     places[name] = file, place
-        return cls(folder, places)
+        return cls(folder, places, tile)
 
     def __getitem__(self, name: str) -> Stored:
         if name not in self:
@@ -53,6 +56,11 @@ class Tensors(Mapping[str, Stored]):
                 "check that they belong with the config.json beside them"
             )
         file, place = self._places[name]
+        if (kind := place.dtype.replace("_", "")) in BYTE_FLOATS and f"{name}_scale_inv" in self:
+            codes, scales = file.view(name, place._replace(dtype="u8")), self[f"{name}_scale_inv"]
+            factors = Widen().reference(scales.array) if scales.dtype != "f32" else scales.array
+            identity = f"{codes.identity} {scales.identity}"
+            return Stored(codes.array, kind, identity, np.asarray(factors, np.float32), self._tile)
         if place.dtype not in FLOATS and place.dtype not in ENCODINGS:
             raise ModelError(
                 f"{name} in {file.path} is {place.dtype}; save the model as f32, f16 or bf16"

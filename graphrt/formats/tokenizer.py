@@ -52,6 +52,11 @@ class Tokenizer:
             return self._cut(encoding, [self._room(texts=1)])
         return Encoded(encoding.ids, self._segments(encoding), cut=False)
 
+    def whole(self, text: str, special: bool = True) -> list[int]:
+        """All the ids of a text of any length."""
+        ids: list[int] = self.spans.find(text).ids.tolist()
+        return self.spans.single.fill(ids)["ids"] if special else ids
+
     def prompt_length(self, prompt: str) -> int:
         """The leading tokens that sentence-transformers' include_prompt=false does not pool."""
         ids = self.encode(prompt).ids if prompt else []

@@ -110,6 +110,8 @@ def _assemble(files: _Files, family: _Family, lower_case: bool) -> Pipeline:
     backend.encode_special_tokens = files.settings.get("split_special_tokens", bool, False)
     if family.templates:
         backend.post_processor = _post_processor(backend, family.templates, named)
+    elif files.settings.get("add_bos_token", bool, False) and not backend.encode("").ids:
+        backend.post_processor = _post_processor(backend, ("bos $A", "bos $A bos $B"), named)
     if lower_case:
         later = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
@@ -318,6 +320,8 @@ _DOUBLED = ("cls $A sep", "cls $A sep sep $B sep")
 _GREEDY_MASK = {"mask": {"content": "<mask>", "lstrip": True}}
 _BERT = _Family(_word_piece, _BERT_TOKENS, _SEGMENTED, "bert", has_segments=True)
 _XLM = _Family(_unigram, _ROBERTA_TOKENS, ("bos $A eos", "bos $A eos eos $B eos"))
+# Checkpoints name these classes for tokenizers of every kind, so only tokenizer.json can tell.
+_DECODERS = _Family(_as_stored, {})
 _CLASSES = {
     "AlbertTokenizer": _Family(
         _albert, _BERT_TOKENS | {"unk": "<unk>", "pad": "<pad>"}, _SEGMENTED
@@ -327,6 +331,12 @@ _CLASSES = {
     "DebertaV2Tokenizer": _Family(_deberta, _BERT_TOKENS, _SEGMENTED, has_segments=True),
     "DistilBertTokenizer": _BERT._replace(has_segments=False),
     "ElectraTokenizer": _BERT,
+    "GPT2Tokenizer": _DECODERS,
+    "LlamaTokenizer": _DECODERS,
+    "Qwen2Tokenizer": _DECODERS,
+    "T5Tokenizer": _Family(
+        _unigram, {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}, ("$A eos", "$A eos $B eos")
+    ),
     "MPNetTokenizer": _Family(
         _word_piece, _ROBERTA_TOKENS | {"unk": "[UNK]"} | _GREEDY_MASK, _DOUBLED, "bert"
     ),
@@ -346,6 +356,7 @@ _CLASS_OF_MODEL = {
     "mpnet": "MPNetTokenizer",
     "nomic_bert": "BertTokenizer",
     "roberta": "RobertaTokenizer",
+    "t5": "T5Tokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }
 

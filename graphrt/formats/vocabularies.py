@@ -10,10 +10,11 @@ from typing import Any
 
 from graphrt.errors import ModelError
 from graphrt.formats.settings import Settings
+from graphrt.formats.splitters import SPLITTERS, stages
 from graphrt.formats.tokenizer_files import Pipeline, make_pipeline
 
 _KEY = "tokenizer.ggml."
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
 _ROLES = {
     "bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding",
     "cls": "cls", "mask": "mask",
@@ -59,6 +60,8 @@ def from_gguf(keys: Settings, lowercase: bool | None) -> Pipeline:
         raise keys.refusal(f"{_KEY}token_type", "one type for each token")
     if model == "bert":
         tokens = list(map(_unmarked, tokens, kinds))
+    if model == "t5" and "<mask>" not in tokens and kinds[-1:] == [_UNUSED]:
+        tokens[-1], kinds[-1] = "<mask>", _CONTROL  # The converter takes XLM-R's for padding.
     settings = _special_tokens(keys, tokens, kinds, greedy_mask=model != "bert")
     if model != "bert":
         stored = (_byte_pairs if model == "gpt2" else _unigram)(keys, tokens, settings)
@@ -82,7 +85,8 @@ def _unmarked(token: str, kind: int) -> str:
 def _special_tokens(
     keys: Settings, tokens: list[str], kinds: list[int], greedy_mask: bool
 ) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+    # A usual special token that the vocabulary lacks would be given an id past the table.
+    settings: dict[str, Any] = {} if {"<mask>", "[MASK]"} & set(tokens) else {"mask_token": None}
     for role, name in _ROLES.items():
         if (number := keys.get(f"{_KEY}{name}_token_id", int, None)) is not None:
             if number not in range(len(tokens)):
@@ -104,24 +108,19 @@ def _special_tokens(
 
 def _byte_pairs(keys: Settings, tokens: list[str], settings: dict[str, Any]) -> dict[str, Any]:
     model = {"type": "BPE", "vocab": _numbered(tokens), "merges": keys.series(f"{_KEY}merges", str)}
-    if keys.choice(f"{_KEY}pre", ("roberta-bpe", "gpt-2", "modern-bert"), "") != "modern-bert":
+    splitter = keys.choice(f"{_KEY}pre", ("roberta-bpe", *SPLITTERS), "")
+    if splitter in ("roberta-bpe", "gpt-2") and keys.values.get("general.architecture") == "bert":
         spaced = keys.get(f"{_KEY}add_space_prefix", bool, False)
         settings |= {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": spaced}
         return {"model": model}
     settings["tokenizer_class"] = "TokenizersBackend"
-    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    first, last = (keys.need(f"{_KEY}{role}_token_id", int) for role in ("bos", "eos"))
-    return {
-        "model": model,
-        "normalizer": {"type": "NFC"},
-        "pre_tokenizer": as_bytes,
-        "decoder": as_bytes,
-        "post_processor": {
-            "type": "BertProcessing",
-            "cls": [tokens[first], first],
-            "sep": [tokens[last], last],
-        },
-    }
+    settings["add_bos_token"] = keys.get(f"{_KEY}add_bos_token", bool, splitter == "llama-bpe")
+    stored = {"model": model | {"ignore_merges": splitter == "llama-bpe"}, **stages(splitter)}
+    if splitter == "modern-bert":
+        ends = (keys.need(f"{_KEY}{role}_token_id", int) for role in ("bos", "eos"))
+        first, last = ([tokens[number], number] for number in ends)
+        stored["post_processor"] = {"type": "BertProcessing", "cls": first, "sep": last}
+    return stored
 
 
 def _unigram(keys: Settings, tokens: list[str], settings: dict[str, Any]) -> dict[str, Any]:

@@ -174,11 +174,16 @@ ENCODINGS = {
     "q4_1_old": Encoding(32, 24, _series(bits(8, 4)), floor=4, real="f32"),
 }  # fmt: skip
 FLOATS = ("f32", "f16", "bf16")
+BYTE_FLOATS, TILE = ("f8e5m2", "f8e4m3"), (128, 128)  # Each tile of a matrix has an f32 scale.
+
+
+def scale_shape(shape: tuple[int, ...], tile: tuple[int, ...] = TILE) -> tuple[int, ...]:
+    return (*shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], tile, strict=True)))
 
 
 def row_bytes(dtype: str, width: int) -> int | None:
     """The size of a row in a plain type or an encoding; None if it is not whole blocks."""
-    if dtype in DTYPES:
-        return width * DTYPES[dtype].itemsize
+    if dtype not in ENCODINGS:
+        return width * DTYPES["u8" if dtype in BYTE_FLOATS else dtype].itemsize
     blocks, rest = divmod(width, ENCODINGS[dtype].size)
     return None if rest else blocks * ENCODINGS[dtype].nbytes

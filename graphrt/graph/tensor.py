@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -143,3 +143,13 @@ def ancestry(tensors: Iterable[Tensor], stop: Container[Tensor] = frozenset()) -
             seen.add(tensor)
             pending += () if tensor in stop else tensor.inputs
     return sorted(seen, key=lambda tensor: tensor.serial)
+
+
+def substituted(tensors: Sequence[Tensor], new: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """The tensors as they would be if some that they are made from were replaced."""
+    made = dict(new)
+    for node in ancestry(tensors, stop=new):
+        if node not in new and any(x in made for x in node.inputs):
+            made[node] = Tensor(node.op, [made.get(x, x) for x in node.inputs])
+            made[node].origin = node.origin
+    return [made.get(tensor, tensor) for tensor in tensors]

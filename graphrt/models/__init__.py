@@ -4,14 +4,18 @@ from graphrt.models import (
     albert,
     bert,
     deberta,
+    deepseek,
     distilbert,
     electra,
+    llama,
     modernbert,
     mpnet,
     nomic,
     roberta,
-)  # fmt: skip
+    t5,
+)
 
 __all__ = [
-    "albert", "bert", "deberta", "distilbert", "electra", "modernbert", "mpnet", "nomic", "roberta",
+    "albert", "bert", "deberta", "deepseek", "distilbert", "electra", "llama", "modernbert",
+    "mpnet", "nomic", "roberta", "t5",
 ]  # fmt: skip

@@ -8,12 +8,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from graphrt import ops
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.errors import GraphError, InputError, ModelError, sketch
 from graphrt.graph.origin import blaming
 from graphrt.graph.tensor import Tensor
+from graphrt.models.context import Context
 from graphrt.models.heads import STANDARD_HEADS, Head
 
 
@@ -30,18 +32,19 @@ class Tokens:
         return ops.arange(self.ids.shape[0])
 
 
-Encoder = Callable[[Config, Weights, Tokens], Tensor]
+Builder = Callable[[Config, Weights, Any], Tensor]
 
 
 @dataclass
 class Architecture:
-    """A builder from tokens to hidden states [n, width], and the heads that can follow it."""
+    """A builder from `Tokens` to hidden states, with its heads, or from a `Context` to logits."""
 
-    encode: Encoder
+    encode: Builder
     registrar: str  # The module that registered it.
+    decodes: bool = False
     heads: dict[str, Head] = field(default_factory=STANDARD_HEADS.copy)
 
-    def __call__(self, cfg: Config, w: Weights, text: Tokens) -> Tensor:
+    def __call__(self, cfg: Config, w: Weights, text: Tokens | Context) -> Tensor:
         return self.encode(cfg, w, text)
 
     def head(self, task: str) -> Callable[[Head], Head]:
@@ -60,14 +63,14 @@ _BUILDER_MODULE = "graphrt_builder"
 _ARCHITECTURES: dict[str, Architecture] = {}
 
 
-def architecture(*model_types: str) -> Callable[[Encoder], Architecture]:
+def architecture(*model_types: str, decoder: bool = False) -> Callable[[Builder], Architecture]:
     """Register a builder for the checkpoints whose config.json has one of these `model_type`s."""
     if not model_types or not all(isinstance(name, str) for name in model_types):
         raise GraphError(f'write @architecture("model_type"), not {sketch(model_types)}')
     registrar = sys._getframe(1).f_globals.get("__name__", "")
 
-    def register(encode: Encoder) -> Architecture:
-        _ARCHITECTURES.update(dict.fromkeys(model_types, Architecture(encode, registrar)))
+    def register(encode: Builder) -> Architecture:
+        _ARCHITECTURES.update(dict.fromkeys(model_types, Architecture(encode, registrar, decoder)))
         return _ARCHITECTURES[model_types[0]]
 
     return register

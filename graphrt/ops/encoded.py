@@ -11,15 +11,12 @@ import numpy as np
 
 from graphrt.errors import GraphError
 from graphrt.graph.encodings import ENCODINGS, Encoding, Integers, bits
-from graphrt.graph.graph import Graph
 from graphrt.graph.op import DTYPES, Array, Type, op
 from graphrt.graph.sizes import Dim, fixed
-from graphrt.graph.sources import Constant
-from graphrt.graph.tensor import Tensor, ancestry
+from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import RowOp
-from graphrt.ops.numbers import Widen
 from graphrt.ops.packed import TINY, word_size
-from graphrt.ops.products import SharedProduct
+from graphrt.ops.products import SharedProduct, routed
 
 if TYPE_CHECKING:
     from graphrt.simd.kernel import Kernel
@@ -27,29 +24,6 @@ if TYPE_CHECKING:
     from graphrt.simd.values import Value
 
 CHUNK = 16  # Kernels load a block this many bytes at a time.
-
-
-def weights(label: str, array: Array, dtype: str, identity: str = "") -> Tensor:
-    """A tensor as it is stored, in a float type or as rows of blocks, and seen as f32."""
-    if dtype in ENCODINGS:
-        return Decode(dtype)(Constant(label, array, "u8", identity)())
-    stored = Constant(label, array, dtype, identity)()
-    return Widen()(stored) if dtype in ("f16", "bf16") else stored
-
-
-def stored_as(tensor: Tensor) -> tuple[Constant, str] | None:
-    """What `weights` made this tensor from, if it did."""
-    source = tensor.inputs[0] if isinstance(tensor.op, Decode | Widen) else tensor
-    if not isinstance(source.op, Constant):
-        return None
-    return source.op, tensor.op.encoding if isinstance(tensor.op, Decode) else source.dtype
-
-
-def leaves(graph: Graph) -> dict[Tensor, tuple[Constant, str]]:
-    """A graph's weights as its ops see them, each with its stored form and type."""
-    found = {node: stored for node in graph.nodes() if (stored := stored_as(node))}
-    seen = ancestry(graph.outputs.values(), stop=found)
-    return {node: found[node] for node in seen if node in found}
 
 
 @dataclass
@@ -229,16 +203,20 @@ class GroupRows(RowOp):
 
 @op("encoded_mul_mat", version=None)
 class EncodedMulMat(SharedProduct):
-    """`mul_mat` of blocks and `group_rows`. Each group's sum is exact, and then scaled in f32."""
+    """`mul_mat` or `mul_mat_id` of blocks and `group_rows`.
+
+    Each group's sum is exact, and then scaled in f32.
+    """
 
     encoding: str
     rows: GroupRows
 
-    def infer(self, blocks: Tensor, x: Tensor) -> Type:
-        return Type((*x.shape[:-1], blocks.shape[-2]), "f32")
+    def infer(self, blocks: Tensor, x: Tensor, *routing: Tensor) -> Type:
+        return Type((*(routing[0].shape if routing else x.shape[:-1]), blocks.shape[-2]), "f32")
 
-    def depth(self, blocks: Tensor, x: Tensor) -> Dim:
+    def depth(self, blocks: Tensor, x: Tensor, *routing: Tensor) -> Dim:
         return fixed(x.shape[-1]) // self.rows.stride * self.rows.group
 
-    def reference(self, blocks: Array, x: Array) -> Any:
-        return self.rows.restored(x) @ ENCODINGS[self.encoding].decode(blocks).T
+    def reference(self, blocks: Array, x: Array, *routing: Array) -> Any:
+        decode, rows = ENCODINGS[self.encoding].decode, self.rows.restored(x)
+        return routed(blocks, rows, *routing, read=decode) if routing else rows @ decode(blocks).T

@@ -11,6 +11,7 @@ from graphrt.errors import GraphError, InputError
 from graphrt.graph.op import Array, Type, op
 from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim
+from graphrt.graph.sources import State
 from graphrt.graph.tensor import Tensor, check_tensor
 from graphrt.ops.kinds import (
     Indexed,
@@ -32,7 +33,7 @@ def out_of_range(who: str, index: int, limit: int) -> InputError:
     return InputError(f"{who}: id {index} is outside the table, whose ids are 0 to {limit - 1}")
 
 
-def _checked(who: str, ids: Array, limit: int) -> Array:
+def checked_ids(who: str, ids: Array, limit: int) -> Array:
     if (bad := ids[(ids < 0) | (ids >= limit)]).size:
         raise out_of_range(who, bad[0], limit)
     return ids
@@ -57,7 +58,7 @@ class GetRows(Indexed):
         return True
 
     def reference(self, table: Array, ids: Array) -> Any:
-        return table[_checked(self.name, ids, len(table))]
+        return table[checked_ids(self.name, ids, len(table))]
 
     def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
         table, ids = node.inputs
@@ -87,7 +88,7 @@ class Gather(Indexed):
         return True
 
     def reference(self, x: Array, indices: Array) -> Array:
-        return np.take_along_axis(x, _checked(self.name, indices, x.shape[self.axis]), self.axis)
+        return np.take_along_axis(x, checked_ids(self.name, indices, x.shape[self.axis]), self.axis)
 
     def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
         x, indices = node.inputs
@@ -147,3 +148,8 @@ def concat(parts: Sequence[Tensor | Array], axis: int = 0) -> Tensor:
         raise GraphError("it takes a list of one or more tensors")
     first, *rest = promote(parts, ("bool", "i32", "f32"))
     return Concat(check_axis(first, axis))(first, *rest) if rest else check_tensor(first)
+
+
+def appends(node: Tensor) -> bool:
+    """Whether it is a state with more rows after it, which can be worked out in place."""
+    return isinstance(node.op, Concat) and not node.op.axis and isinstance(node.inputs[0].op, State)

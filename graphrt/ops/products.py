@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, Op, Type, op
 from graphrt.graph.origin import located
-from graphrt.graph.sizes import Dim, product
+from graphrt.graph.sizes import Dim, fixed, product
 from graphrt.graph.tensor import Tensor, check_tensor
 from graphrt.ops.kinds import aligned_axis, broadcast
+from graphrt.ops.lookups import checked_ids
 from graphrt.ops.numbers import promote
 
 
@@ -21,13 +22,21 @@ class Product(Op):
 
     family = "product"
 
-    def depth(self, w: Tensor, x: Tensor) -> Dim:
+    def depth(self, w: Tensor, x: Tensor, *routing: Tensor) -> Dim:
         """How many terms each sum has."""
         return x.shape[-1]
 
 
 class SharedProduct(Product):
-    """One of the compiler's own forms, whose weights all sequences share."""
+    """One whose weights all sequences share.
+
+    If it has more than two operands, the third chooses among the weights, and any others are
+    further weights.
+    """
+
+
+def is_routed(node: Tensor) -> bool:
+    return isinstance(node.op, SharedProduct) and len(node.inputs) > 2
 
 
 def has_many_rows(x: Tensor) -> bool:
@@ -76,6 +85,58 @@ class RelativeMulMat(Product):
         rows = np.arange(x.shape[-2])[:, None]
         entries = np.arange(table.shape[-2] - len(rows) + 1) - rows + len(rows) - 1
         return MulMat().reference(table, x)[..., rows, entries]
+
+
+@op("mul_mat_id")
+class MulMatId(SharedProduct):
+    """Each row against the matrices that it has chosen."""
+
+    def infer(self, w: Tensor, x: Tensor, choices: Tensor, *more: Tensor) -> Type:
+        matrices = (w, *more)
+        if any(each.varies or each.type != (w.shape, "f32") for each in matrices) or w.ndim not in (
+            2,
+            3,
+        ):
+            raise GraphError(
+                "it takes a stack of constant matrices, or a list of them of one shape"
+            )
+        if choices.dtype != "i32" or choices.ndim != 2:
+            raise GraphError("the choices must be i32, as [rows, choices]")
+        rows, count = choices.shape
+        if x.dtype != "f32" or x.shape not in [
+            (rows, each, w.shape[-1]) for each in (1, fixed(count))
+        ]:
+            raise GraphError(f"the rows must be f32[{rows}, {count} or 1, {w.shape[-1]}]")
+        return Type((rows, count, w.shape[-2]), "f32")
+
+    def follows(self, axis: int, *inputs: Tensor) -> tuple[int | None, ...] | None:
+        return None if axis else (None, 0, 0, *[None] * (len(inputs) - 3))
+
+    def reference(self, w: Array, x: Array, *routing: Array) -> Any:
+        return routed(w, x, *routing)
+
+
+def routed(
+    w: Array, x: Array, *routing: Array, read: Callable[[Array], Array] = np.asarray
+) -> Array:
+    choices, *more = routing
+    matrices = [matrix for each in (w, *more) for matrix in each.reshape(-1, *w.shape[-2:])]
+    rows = np.broadcast_to(x, (*choices.shape, x.shape[-1]))
+    out = np.empty((*choices.shape, w.shape[-2]), np.float32)
+    for number in np.unique(checked_ids("mul_mat_id", choices, len(matrices))):
+        out[choices == number] = rows[choices == number] @ read(matrices[number]).T
+    return out
+
+
+@located
+def mul_mat_id(matrices: Tensor | Sequence[Tensor], x: Tensor, choices: Tensor) -> Tensor:
+    """`out[i, j] = matrices[choices[i, j]] @ x[i, j]`. Only chosen matrices are read, in place.
+
+    `matrices` is a constant stack or a list. `x` is `[rows, choices or 1, depth]`.
+    """
+    if not (listed := list(matrices) if isinstance(matrices, list | tuple) else [matrices]):
+        raise GraphError("it needs matrices")
+    return MulMatId()(listed[0], x, choices, *listed[1:])
 
 
 @located

@@ -10,7 +10,7 @@ from graphrt.graph.op import Varies
 from graphrt.graph.sizes import Dim
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.arithmetic import Add
-from graphrt.passes.precision import has_constant_weights
+from graphrt.passes.encoded import has_constant_weights
 from graphrt.passes.rewrite import Rebuilt, Users, rewrite, sole_user
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from graphrt.graph.graph import Graph
 from graphrt.passes.diagonals import tabulate_distances
-from graphrt.passes.encoded import keep_encoded
+from graphrt.passes.encoded import keep_encoded, spare_large_models
 from graphrt.passes.fuse import separate_outputs
 from graphrt.passes.merge import merge_products
 from graphrt.passes.precision import Calibration, pack_weights
@@ -20,6 +20,7 @@ Passes = dict[str, Callable[[Graph], Graph]]
 # These hold for every precision and target, and leave only ops that a builder could have used.
 GENERAL: Passes = {
     "tidy": tidy,
+    "spare_large_models": spare_large_models,
     "prune_rows": prune_rows,  # Before merging, which would tie a pruned product to whole ones.
     "fold_scales": fold_scales,
     "merge_products": merge_products,

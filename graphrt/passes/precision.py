@@ -15,7 +15,7 @@ import numpy as np
 from graphrt import ops
 from graphrt.errors import InputError
 from graphrt.graph.graph import Graph
-from graphrt.graph.op import Array, Varies
+from graphrt.graph.op import Array
 from graphrt.graph.sizes import fixed
 from graphrt.graph.sources import constant
 from graphrt.graph.tensor import Tensor
@@ -32,8 +32,8 @@ from graphrt.ops.packed import (
     RowTotal,
     word_size,
 )
-from graphrt.ops.products import MulMat, has_many_rows
-from graphrt.passes.encoded import stays_encoded
+from graphrt.ops.products import has_many_rows
+from graphrt.passes.encoded import has_constant_weights
 from graphrt.passes.rewrite import Rebuilt, rewrite
 from graphrt.simd.targets import Target
 
@@ -54,15 +54,6 @@ def resolve_precision(precision: str, target: Target) -> str:
     if precision == "auto":
         return "int16" if "i16" in target.dots else "f32"
     return precision
-
-
-def has_constant_weights(node: Tensor) -> bool:
-    """Whether it is a product whose weights may be merged, scaled and packed."""
-    if not isinstance(node.op, MulMat):
-        return False
-    w, x = node.inputs
-    constant = w.ndim == 2 and w.varies is Varies.NEVER and not stays_encoded(w)
-    return constant and x.varies is Varies.BY_SEQUENCE
 
 
 def _suits_int8(x: Tensor) -> bool:

@@ -12,7 +12,7 @@ from graphrt.ops.arithmetic import Add, Cont, Div, Mul, MulAdd, Where
 from graphrt.ops.numbers import Literal
 from graphrt.ops.products import MulMat
 from graphrt.ops.views import Permute, Reshape, View
-from graphrt.passes.encoded import stays_encoded
+from graphrt.passes.encoded import stays_in_place
 from graphrt.passes.rewrite import Rebuilt, rewrite
 
 
@@ -69,7 +69,7 @@ def fold_scales(graph: Graph) -> Graph:
 
     def scaled(x: Tensor, factor: float, new: Rebuilt, reach: int = 8) -> Tensor | None:
         if x.varies is Varies.NEVER:
-            return None if stays_encoded(x) else new[x] * factor
+            return None if stays_in_place(x) else new[x] * factor
         if len(users[x]) > 1 or not reach:
             return None
         if isinstance(x.op, Permute | Reshape | View | MulMat):  # Linear in each input.

@@ -35,7 +35,7 @@ def claim_products(graph: Graph, attention: str) -> dict[Tensor, Group]:
 
 
 def _spans_sequences(product: Tensor) -> bool:
-    w, x = product.inputs
+    w, x, *_ = product.inputs
     shared = w.ndim == 2 and is_shared(w) and x.varies is Varies.BY_SEQUENCE
     return (shared and isinstance(product.op, MulMat)) or isinstance(product.op, SharedProduct)
 

@@ -17,11 +17,12 @@ from graphrt.graph.sizes import product
 from graphrt.graph.sources import Source, Stored
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.lookups import Gather, GetRows
-from graphrt.ops.products import has_many_rows
-from graphrt.passes.encoded import keep_encoded
+from graphrt.ops.products import has_many_rows, is_routed
+from graphrt.passes.encoded import has_constant_weights, keep_encoded
 from graphrt.passes.fuse import fuse, separate_outputs
 from graphrt.passes.pipeline import GENERAL, all_passes, apply
-from graphrt.passes.precision import Calibration, has_constant_weights
+from graphrt.passes.precision import Calibration
+from graphrt.passes.prune import prune_rows
 from graphrt.passes.simplify import tidy
 from graphrt.runtime.executable import Executable, Image
 from graphrt.runtime.memory import allocate
@@ -53,7 +54,11 @@ def make_image(
     for tensor, value in compute(missing, {}, {}):
         # What no pass has touched is read where it lies.
         arrays[tensor.key] = value if isinstance(tensor.op, Stored) else _aligned(value)
-    lookups = {n: x for n, x in enumerate(sites(planned)) if isinstance(x.op, GetRows | Gather)}
+    lookups = {
+        n: x
+        for n, x in enumerate(sites(planned))
+        if isinstance(x.op, GetRows | Gather) or is_routed(x)
+    }
     return Image(
         code=generate(planned, signature.lengths, target).object_code(),
         slots=len(planned.tensors),
@@ -66,7 +71,7 @@ def make_image(
 
 def in_place(graph: Graph, target: Target, threads: int) -> Program:
     """An f32 program for a run or two. It packs nothing, and reads the weights where they lie."""
-    graph = separate_outputs(keep_encoded(tidy(graph), "f32", target))
+    graph = separate_outputs(keep_encoded(prune_rows(tidy(graph)), "f32", target))
     signature, arrays = Signature.of(graph), dict[str, Array]()
     image = make_image(plan(graph, fuse(graph)), signature, target, arrays)
     return Program(Executable(image, signature, arrays), threads)

@@ -16,7 +16,7 @@ from graphrt.graph.op import DTYPES, Array, Type
 from graphrt.graph.signature import Signature
 from graphrt.graph.sizes import Dim, evaluate, product
 from graphrt.ops.lookups import out_of_range
-from graphrt.runtime.memory import Shelf, allocate
+from graphrt.runtime.memory import Block, Shelf, allocate, roomy
 from graphrt.runtime.pool import POOL, Crew, Offer
 from graphrt.runtime.system import yield_address
 from graphrt.simd.machine import Library
@@ -77,10 +77,12 @@ class Executable:
         inputs: Mapping[str, Array],
         crew: Crew,
         items: Sequence[int],
+        resident: Mapping[str, Block] = {},
     ) -> dict[str, Array]:
         """Run a batch. Each input and output is a flat array of the sequences' parts, end to end.
 
-        Errors call the sequences by their numbers in `items`.
+        Errors call the sequences by their numbers in `items`. A lone sequence's states that
+        only grow may be `resident`: each is in a block with room for more, and grows there.
         """
         for sequence, each in zip(items, lengths, strict=True):
             if problem := self.signature.unmet(each):
@@ -88,11 +90,18 @@ class Executable:
         counts = {size: sum([evaluate(size, each) for each in lengths]) for size in self._sizes}
         job = self.new_job(lengths, crew.threads)
         for name, word, size, dtype in self._inputs:
+            if name in resident:
+                job[word] = resident[name].address
+                continue
             array = inputs[name]
             assert (array.size, array.dtype) == (counts[size], dtype) and array.flags.c_contiguous
             job[word] = array.ctypes.data
         outputs = {}
         for name, word, size, dtype in self._outputs:
+            if name in resident:
+                data, job[word] = resident[name]
+                assert len(data) >= counts[size] * dtype.itemsize
+                continue
             data, job[word] = allocate(counts[size] * dtype.itemsize)
             outputs[name] = data.view(dtype)
 
@@ -100,10 +109,10 @@ class Executable:
         job[abi.ARENA] = arena.address
         self.prepare(address_of(job))
         if job[abi.ARENA_BYTES] > len(arena.data):
-            arena = allocate(job[abi.ARENA_BYTES])
+            arena = roomy(job[abi.ARENA_BYTES])
             job[abi.ARENA] = arena.address
             self.prepare(address_of(job))
-        self.launch(job, crew, (inputs, outputs, arena))
+        self.launch(job, crew, (inputs, outputs, resident, arena))
         _ARENAS.put_back(arena)
 
         if job[abi.FAULTS]:

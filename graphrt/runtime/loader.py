@@ -17,7 +17,7 @@ from graphrt.passes.precision import Calibration, resolve_precision
 from graphrt.runtime import cache
 from graphrt.runtime.executable import Executable, Image
 from graphrt.runtime.program import Program, resolve_threads
-from graphrt.runtime.system import around_fork
+from graphrt.runtime.system import around_fork, lock_in_memory
 from graphrt.simd.targets import Target, choose_target
 
 # Held across a fork too, so that no child inherits LLVM in the middle of a job.
@@ -47,6 +47,7 @@ class Loader:
     target: Target
     threads: int
     samples: Sequence[Mapping[str, Any]]
+    locks: bool = False  # Whether to pin what programs read in RAM.
     _arrays: dict[str, Array] = field(init=False, default_factory=dict)
     _maps: list[mmap.mmap] = field(init=False, default_factory=list)
 
@@ -65,24 +66,38 @@ class Loader:
             resolve_precision(precision, machine), machine, resolve_threads(threads), samples
         )
 
-    def load(self, graph: Graph, cached_as: str | None = None) -> Executable:
-        """With `cached_as`, the name under which to list it, the result goes through the cache."""
+    def load(
+        self, graph: Graph, cached_as: str | None = None, whole: Graph | None = None
+    ) -> Executable:
+        """With `cached_as`, the name under which to list it, the result goes through the cache.
+
+        If the graph was cut from a `whole`, it is that which the samples are for.
+        """
         with LOADING:
             self.verify()
             signature = Signature.of(graph)
             stored = {x.key: x.op.array for x in graph.nodes() if isinstance(x.op, Stored)}
             self._arrays |= stored
-            options = (self.precision, self.target, self.samples, self.foreign_code(graph))
+            options = (
+                self.precision,
+                self.target,
+                self.samples,
+                self.foreign_code(graph),
+                whole and [x.key for x in whole.outputs.values()],
+            )
             key = cache.key(graph, options) if cached_as else None
             image = cache.fetch(key, self._arrays, self._maps) if key else None
             if image is None:
-                image = self._compile(graph, signature)
+                image = self._compile(graph, signature, whole or graph)
                 if key:
                     made = {k: self._arrays[k] for k in image.shared.values() if k not in stored}
                     cache.store(
                         key, f"{cached_as}, {self.precision}, {self.target.name}", image, made
                     )
-            return Executable(image, signature, self._arrays)
+            executable = Executable(image, signature, self._arrays)
+            if self.locks:
+                lock_in_memory(executable.shared.values())
+            return executable
 
     def verify(self) -> None:
         """Raise if a cache entry was cut under its map, where a read would kill the process."""
@@ -105,8 +120,8 @@ class Loader:
         samples = () if self.precision == "f32" else self.samples
         return calibrate(graph, samples, self.target, self.threads)
 
-    def _compile(self, graph: Graph, signature: Signature) -> Image:
+    def _compile(self, graph: Graph, signature: Signature, whole: Graph) -> Image:
         from graphrt.runtime.compiler import make_image, make_plan
 
-        planned = make_plan(graph, self.precision, self.target, self.calibrations(graph))
+        planned = make_plan(graph, self.precision, self.target, self.calibrations(whole))
         return make_image(planned, signature, self.target, self._arrays)

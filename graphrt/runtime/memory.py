@@ -28,6 +28,11 @@ def allocate(size: int) -> Block:
     return Block(data[skip : skip + size], address + skip)
 
 
+def roomy(size: int) -> Block:
+    """For a need that grows a little with each run. Pages that are never touched cost nothing."""
+    return allocate(size + min(size // 2, _LARGEST_KEPT // 8))
+
+
 class Shelf:
     """Blocks to borrow. One whose run was interrupted is never put back, so never shared."""
 
@@ -39,7 +44,7 @@ class Shelf:
             block = self._blocks.pop()
         except IndexError:
             return allocate(size)
-        return block if len(block.data) >= size else allocate(size)
+        return block if len(block.data) >= size else roomy(size)
 
     def put_back(self, block: Block) -> None:
         if len(block.data) <= _LARGEST_KEPT:

@@ -7,8 +7,11 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+from graphrt.errors import InputError
+from graphrt.graph.op import Array
 
 
 def available_cpus() -> int:
@@ -54,6 +57,19 @@ def clock_address() -> int:
 def _address(name: str, on_windows: tuple[str, str]) -> int:
     library, name = on_windows if sys.platform == "win32" else (None, name)
     return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
+
+
+def lock_in_memory(arrays: Iterable[Array]) -> None:
+    """Keep their pages in RAM, for as long as they are mapped."""
+    lock = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(
+        _address("mlock", on_windows=("kernel32", "VirtualLock"))
+    )
+    for array in arrays:
+        if bool(lock(array.ctypes.data, array.nbytes)) != (sys.platform == "win32"):
+            raise InputError(
+                "the system would not lock the weights in memory; raise its limit (ulimit -l), "
+                "or do without the lock"
+            )
 
 
 def cache_home() -> Path:

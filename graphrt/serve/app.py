@@ -18,11 +18,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from graphrt.errors import Error, InputError
-from graphrt.serve import cohere, extras, openai, tei
+from graphrt.serve import cohere, completions, extras, openai, tei
 from graphrt.serve.gate import Gate
 from graphrt.serve.limits import Limits
 from graphrt.serve.replies import Refusal, invalid
-from graphrt.serve.service import Service, public_name
+from graphrt.serve.service import Service
 from graphrt.tasks.model import Model
 
 _REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -49,7 +49,7 @@ def create_app(
         lifespan=lifespan,
     )
     app.state.service = service
-    for module in (tei, openai, cohere, extras):
+    for module in (tei, openai, completions, cohere, extras):
         app.include_router(module.router, responses=_REFUSALS)
     for kind in (Error, Refusal, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refused)
@@ -71,10 +71,7 @@ async def _refused(request: Request, error: Exception) -> Response:
         case HTTPException():
             status = None if error.status_code == 400 else error.status_code
             return Refusal(error.detail, status).reply(path, error.headers)
-    message = str(error)
-    for model in Service.of(request).models.values():
-        for private in (str(model.blueprint.path), model.blueprint.name):
-            message = message.replace(private, public_name(model)) if os.sep in private else message
+    message = Service.of(request).public(str(error))
     return Refusal(message, None if isinstance(error, InputError) else 424).reply(path)
 
 

@@ -60,7 +60,12 @@ async def rerank_v1(body: FirstVersion, request: Request) -> Response:
         each if isinstance(each, str) else _text(n, each, fields)
         for n, each in enumerate(body.documents)
     ]
-    shown = documents if body.return_documents else None
+    kept = ({key: each[key] for key in fields if key in each} for each in documents)
+    shown = (
+        [each or {"text": text} for each, text in zip(kept, texts, strict=True)]
+        if body.return_documents
+        else None
+    )
     return await _ranked(request, service.choose(body.model, "score"), body, texts, shown)
 
 

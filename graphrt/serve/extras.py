@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from graphrt.serve.limits import MOST_LISTED_TOKENS
+from graphrt.serve.limits import LONGEST_WINDOWED, MOST_LISTED_TOKENS, MOST_WINDOWED
 from graphrt.serve.service import Body, Many, Service, Text
 from graphrt.tasks.answering import Answer
 from graphrt.tasks.catalogue import Catalogue
@@ -55,6 +55,7 @@ async def classify(body: Classify, request: Request) -> Response:
 @router.post("/tag", response_model=list[Entity] | list[list[Entity]])
 async def tag(body: Texts, request: Request) -> Response:
     """The entities in a text of any length, or in each of several."""
+    _check_windowed([body.inputs] if isinstance(body.inputs, str) else body.inputs)
     return await _each(request, body, body.inputs, "tag")
 
 
@@ -72,6 +73,9 @@ async def answer(body: Ask, request: Request) -> Response:
     """The span of a context that answers a question. Either may be a list, or both."""
     for side in (body.question, body.context):
         Service.of(request).check_count(1 if isinstance(side, str) else len(side))
+    sides = [[x] if isinstance(x, str) else x for x in (body.question, body.context)]
+    count = max(map(len, sides))
+    _check_windowed([text for side in sides for text in side * (count // len(side))])
     pairs = check_pairs(body.question, body.context)
     single = isinstance(body.question, str) and isinstance(body.context, str)
     return await _each(request, body, pairs[0] if single else pairs, "answer")
@@ -86,3 +90,11 @@ async def _each(
     task = await service.task(model, getattr(Catalogue, name), *options)
     done = await service.run(request, model, task, given if many else [given], **rules)
     return done.reply(done.results if many else done.results[0])
+
+
+def _check_windowed(texts: list[str]) -> None:
+    if max(map(len, texts), default=0) > LONGEST_WINDOWED or sum(map(len, texts)) > MOST_WINDOWED:
+        raise Refusal(
+            f"a text may have {LONGEST_WINDOWED:,} characters here, and all {MOST_WINDOWED:,}; "
+            "split the work"
+        )

@@ -75,6 +75,7 @@ class Gate:
                         break
             whole = [{**message, "body": b"".join(parts)}]
             parts.clear()
+            _check_values(whole[0]["body"], limits)
 
             async def replay() -> Message:
                 return whole.pop() if whole else await receive()
@@ -89,6 +90,16 @@ class Gate:
     def _check_size(self, size: int) -> None:
         if size > self._limits.body_bytes:
             raise Refusal(f"the body is over the limit, {self._limits.body_bytes:,} bytes", 413)
+
+
+def _check_values(body: bytes, limits: Limits) -> None:
+    """Parsing holds up every other request, and costs by the value, where bytes are cheap."""
+    most = limits.values
+    if len(body) > 2 * most:
+        between = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * most)
+        structure = b"".join(between[::2])
+        if len(between) > 2 * most or sum(map(structure.count, (b",", b"[", b"{"))) > most:
+            raise Refusal(f"the body has over {most:,} values; send fewer inputs or ids", 422)
 
 
 def _digest(key: bytes) -> bytes:

@@ -17,13 +17,12 @@ from graphrt.errors import InputError
 from graphrt.formats.tokenizer import Encoded
 from graphrt.graph.op import Array
 from graphrt.runtime.chunks import CHUNK_ROWS
-from graphrt.runtime.pool import POOL, Crew
+from graphrt.runtime.pool import Crew
 from graphrt.serve.metrics import Metrics
 from graphrt.tasks.runner import Runner, Split, Task, about
 from graphrt.tasks.texts import Item, likely_tokens
 
 _SHORT = 48  # Tokens.
-_TURNS_PER_THREAD = 8  # Then all meet, so that a thread which found no chunk is asked again.
 
 
 @dataclass(eq=False)
@@ -69,9 +68,14 @@ class Scheduler:
         self._threads, self._metrics = threads, metrics
         self._changed = threading.Condition(threading.Lock())
         self._orders: deque[Order] = deque()  # Those with pieces waiting.
-        self._closed = self._busy = False
-        self._thread = threading.Thread(target=self._serve, name="graphrt-scheduler", daemon=True)
-        self._thread.start()
+        self._closed, self._busy = False, 0
+        # At least two, so that tokenising a long text holds up nobody else.
+        self._workers = [
+            threading.Thread(target=self._serve, name="graphrt-server", daemon=True)
+            for _ in range(max(threads, 2))
+        ]
+        for worker in self._workers:
+            worker.start()
 
     def submit(self, order: Order) -> None:
         costs = (len(x.ids) if isinstance(x, Encoded) else likely_tokens(x) for x in order.items)
@@ -80,15 +84,12 @@ class Scheduler:
             self._orders.append(order)
 
     def start(self) -> None:
-        """See to what has been submitted: a lone short order here, as waking a thread takes long."""
+        """See to what was submitted. A lone short order runs here, sooner than a thread wakes."""
         with self._changed:
             if self._busy or len(self._orders) != 1 or self._exceeds(_SHORT):
                 self._changed.notify()
                 return
-        self._turn(Crew(self._threads))
-        if self._orders:  # Its text had more windows.
-            with self._changed:
-                self._changed.notify()
+        self._turn()
 
     def withdraw(self, order: Order, error: Exception | None = None) -> bool:
         """Drop what has not been started. False if it was over already."""
@@ -104,31 +105,34 @@ class Scheduler:
     def close(self) -> None:
         with self._changed:
             self._closed = True
-            self._changed.notify()
-        self._thread.join()
+            self._changed.notify_all()
+        for worker in self._workers:
+            worker.join()
 
     def _serve(self) -> None:
         while True:
             with self._changed:
-                self._busy = False
                 self._changed.wait_for(lambda: self._orders or self._closed)
-                self._busy = True
                 if self._closed:
                     return
-                # All threads share the steps of a lone chunk, which is sooner done that way.
-                turns = _TURNS_PER_THREAD * self._threads if self._exceeds(CHUNK_ROWS) else 1
-            POOL.map(lambda _, crew: self._turn(crew), range(turns), self._threads)
+                self._busy += 1
+            self._turn()
+            with self._changed:
+                self._busy -= 1
 
     def _exceeds(self, room: float) -> bool:
         pieces = (piece for order in self._orders for piece in order.waiting)
         return any((room := room - piece.cost) < 0 for piece in pieces)
 
-    def _turn(self, crew: Crew) -> None:
+    def _turn(self) -> None:
         if taken := self._take():
             began = time.perf_counter()
             pieces = [piece for piece in taken if self._guarded(piece, self._prepare)]
             self._metrics.tokenization.observe(time.perf_counter() - began)
-            self._forward([piece for piece in pieces if not piece.reading.order.over], crew)
+            # All threads share the steps of a lone chunk, which is sooner done that way.
+            alone = self._busy <= 1 and not self._orders
+            live = [piece for piece in pieces if not piece.reading.order.over]
+            self._forward(live, Crew(self._threads if alone else 1))
 
     def _take(self) -> list[Piece]:
         """A chunk, of the orders that have the same program as the one whose turn it is."""
@@ -148,6 +152,7 @@ class Scheduler:
                     self._metrics.queued.observe(time.perf_counter() - order.arrived)
                     order.arrived = None
             self._orders.extendleft(reversed(passed))
+            self._changed.notify(bool(self._orders))
         return taken
 
     def _prepare(self, piece: Piece) -> bool:
@@ -167,6 +172,7 @@ class Scheduler:
             if len(sizes) > 1 and not order.over:
                 self._orders.extend([] if order.waiting else [order])
                 order.waiting.extendleft(Piece(reading, n, sizes[n]) for n in range(1, len(sizes)))
+                self._changed.notify()
         if order.most_tokens and order.tokens > order.most_tokens:
             raise InputError(f"this route takes {order.most_tokens:,} tokens at most; send fewer")
         if not sizes:

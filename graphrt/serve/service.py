@@ -6,7 +6,7 @@ import asyncio
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -16,7 +16,7 @@ from starlette.responses import Response
 
 from graphrt.errors import InputError
 from graphrt.formats.tokenizer import Encoded
-from graphrt.serve.limits import Limits
+from graphrt.serve.limits import MOST_LISTINGS, MOST_SESSIONS, Limits
 from graphrt.serve.metrics import Metrics
 from graphrt.serve.replies import Refusal, reply
 from graphrt.serve.scheduler import Order, Scheduler
@@ -28,7 +28,7 @@ from graphrt.tasks.texts import Item
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
 Text = Annotated[str, Field(min_length=0)]  # Any constraint has pydantic refuse lone surrogates.
-_CLIENT_LEFT = 499
+CLIENT_LEFT = 499
 
 
 class Body(BaseModel):
@@ -55,8 +55,10 @@ class Service:
         self.limits, self.metrics = limits, Metrics()
         self.scheduler = Scheduler(max(model.threads for model in models), self.metrics)
         self._tasks: dict[tuple[Any, ...], Task[Any]] = {}
-        self._catalogue = functools.cache(lambda model, left: model.tasks.cutting(left))
+        self._catalogue = functools.cache(lambda model, left: replace(model.tasks, cuts_left=left))
         self._inputs = 0
+        self.listings = asyncio.Semaphore(MOST_LISTINGS)
+        self.sessions, self.turn = asyncio.Semaphore(MOST_SESSIONS), asyncio.Lock()
         self.metrics.queue_size.set_function(lambda: self._inputs)
 
     @staticmethod
@@ -90,6 +92,15 @@ class Service:
             )
         return self._tasks[key]
 
+    def public(self, message: str) -> str:
+        """Without the models' paths."""
+        for model in self.models.values():
+            for private in (str(model.blueprint.path), model.blueprint.name):
+                message = (
+                    message.replace(private, public_name(model)) if os.sep in private else message
+                )
+        return message
+
     def check_count(self, count: int) -> None:
         if not count:
             raise Refusal("there are no inputs", 400)
@@ -102,9 +113,11 @@ class Service:
         model: Model,
         task: Task[T],
         items: Sequence[Item | Encoded],
+        spare: int = 0,
         **rules: Any,
     ) -> Outcome[T]:
-        self.check_count(len(items))
+        """`spare` items are the route's own, and not among the client's inputs."""
+        self.check_count(len(items) - spare)
         if self._inputs + len(items) > self.limits.queued_inputs:
             raise Refusal("the queue is full; try again soon", 429)
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
@@ -128,6 +141,9 @@ class Service:
     def warm_up(self) -> None:
         """Compile what each model is for, so that no first request waits for that."""
         for model in self.models.values():
+            if model.task == "generate":
+                model.generate("a", 1)
+                continue
             task = _USUAL[purpose(model)](model.tasks)
             model.runner.map(task, [("a", "b") if purpose(model) in ("score", "answer") else "a"])
 
@@ -138,7 +154,7 @@ async def _until(ended: asyncio.Event, request: Request) -> None:
     try:
         await ended.wait()
         if leaving.done():
-            raise Refusal("the client left", _CLIENT_LEFT)
+            raise Refusal("the client left", CLIENT_LEFT)
     finally:
         leaving.cancel()
 

@@ -58,7 +58,6 @@ class Cutting(Body):
         if blank := [n for n, item in enumerate(items) if item in ("", ("", ""))]:
             raise Refusal(f"item {blank[0]} is empty", 400)
         service = Service.of(request)
-        service.check_count(len(items))
         task: Task[Any] = await service.task(model, *how, left=self.left)
         return await service.run(
             request, model, task, items, may_cut=self.truncate is not False, **rules
@@ -73,9 +72,10 @@ class EmbedAll(Cutting):
     inputs: Text | Ids | Many[Text | Ids]
     prompt_name: Text | None = None
 
-    def items(self, model: Model) -> list[Item | Encoded]:
+    def items(self, service: Service, model: Model) -> list[Item | Encoded]:
         given: Any = self.inputs
         single = isinstance(given, str) or (given and isinstance(given[0], int))
+        service.check_count(1 if single else len(given))
         return [
             x if isinstance(x, str) else self._encoded(model, x)
             for x in ([given] if single else given)
@@ -156,7 +156,9 @@ async def embed(body: Embed, request: Request) -> Response:
     """A vector for each text, or run of token ids."""
     model = Service.of(request).choose(body.model, "embed")
     options = (body.normalize is not False, body.prompt_name, body.dimensions)
-    done = await body.run(request, model, body.items(model), embedder, *options)
+    done = await body.run(
+        request, model, body.items(Service.of(request), model), embedder, *options
+    )
     return done.reply(done.results)
 
 
@@ -164,9 +166,11 @@ async def embed(body: Embed, request: Request) -> Response:
 async def embed_all(body: EmbedAll, request: Request) -> Response:
     """A vector for each token."""
     model = Service.of(request).choose(body.model, "embed")
-    how = (Catalogue.hidden_states, body.prompt_name)
-    done = await body.run(request, model, body.items(model), *how, most_tokens=MOST_LISTED_TOKENS)
-    return done.reply(done.results)
+    prefix = choose_prompt(model.blueprint.usage, None, body.prompt_name)
+    items, how = body.items(Service.of(request), model), (Catalogue.hidden_states, prefix)
+    async with Service.of(request).listings:
+        done = await body.run(request, model, items, *how, most_tokens=MOST_LISTED_TOKENS)
+        return await asyncio.to_thread(done.reply, done.results)
 
 
 @router.post("/similarity", response_model=list[float])
@@ -176,7 +180,9 @@ async def similarity(body: Similarity, request: Request) -> Response:
     service.check_count(len(body.inputs.sentences))
     texts = [body.inputs.source_sentence, *body.inputs.sentences]
     model = service.choose(body.model, "embed")
-    done = await options.run(request, model, texts, embedder, True, options.prompt_name, None)
+    done = await options.run(
+        request, model, texts, embedder, True, options.prompt_name, None, spare=1
+    )
     return done.reply([vector @ done.results[0] for vector in done.results[1:]])
 
 
@@ -220,8 +226,10 @@ async def usual(body: dict[str, Any], request: Request) -> Response:
             return await rerank(Rerank.model_validate(body), request)
         if isinstance(body.get("inputs"), dict):
             return await similarity(Similarity.model_validate(body), request)
-        if Service.of(request).choose(Body.model_validate(body).model).task != "classify":
+        if (task := Service.of(request).choose(Body.model_validate(body).model).task) == "embed":
             return await embed(Embed.model_validate(body), request)
+        if task != "classify":
+            raise Refusal("this model has a route of its own; /docs lists them", 424)
         # huggingface_hub's client takes the first of a batch, as the hub's own API replies.
         if "hf_hub/" in request.headers.get("user-agent", "") and isinstance(
             body.get("inputs"), str

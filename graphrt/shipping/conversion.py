@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
 
 from graphrt.errors import InputError, ModelError
 from graphrt.files import replacing
 from graphrt.formats import grt
 from graphrt.graph.encodings import ENCODINGS
-from graphrt.graph.op import Array
 from graphrt.graph.sizes import fixed
 from graphrt.graph.tensor import Tensor
-from graphrt.ops.encoded import leaves, stored_as
+from graphrt.shipping.encoder import Encoder
 from graphrt.shipping.probes import Loss, column_importance, loss, results
-from graphrt.shipping.quantiser import Quantiser, narrowed
-from graphrt.shipping.types import TYPES, choose_types
+from graphrt.shipping.types import TYPES, choose_types, tensors_of
 from graphrt.tasks.blueprint import Blueprint
 from graphrt.tasks.model import Model
 
-_SLAB = 2**19  # Weights that are converted at a time.
 Progress = Callable[[int, int], None]  # Takes how many weights are done, and their total.
 
 
@@ -70,48 +64,25 @@ def check_request(output: object, asked: str) -> None:
 def _write_tensors(
     model: Model, writer: grt.Writer, asked: str, progress: Progress
 ) -> dict[Tensor, int]:
-    types, sources = choose_types(model.graph, asked), leaves(model.graph)
+    names = tensors_of(model.graph)
+    types = choose_types(model.graph, names, asked)
     importance = column_importance(model) if asked in ENCODINGS else {}
-    quantiser = functools.cache(lambda dtype: Quantiser(ENCODINGS[dtype], model.threads))
-    done, total = 0, sum(math.prod(map(fixed, tensor.shape)) for tensor in types)
+    shapes = {tensor: tuple(map(fixed, tensor.shape)) for tensor in names}
+    done, total = 0, sum(map(math.prod, shapes.values()))
 
-    def pieces(tensor: Tensor, dtype: str) -> Iterator[Array]:
+    def advance(count: int) -> None:
         nonlocal done
-        source, held = sources[tensor]
-        for stored, rows in _slabs(tensor, model.blueprint):
-            if not np.isfinite(rows).all() and dtype != "f32":
-                raise ModelError(f"{source.label} holds NaN or infinity; convert it to f32")
-            try:
-                if dtype == held:
-                    yield stored
-                elif dtype in ENCODINGS:
-                    yield quantiser(dtype).encode(
-                        rows, importance.get(tensor, np.ones(1, np.float32))
-                    )
-                else:
-                    yield narrowed(rows, dtype)
-            except FloatingPointError:
-                raise ModelError(
-                    f"{source.label} is too large for {dtype}; convert it to f32"
-                ) from None
-            progress(done := done + rows.size, total)
+        model.blueprint.verify()
+        model.blueprint.release()
+        progress(done := done + count, total)
 
-    return {
-        x: writer.add(sources[x][0].label, dtype, tuple(map(fixed, x.shape)), pieces(x, dtype))
-        for x, dtype in types.items()
-    }
-
-
-def _slabs(tensor: Tensor, blueprint: Blueprint) -> Iterator[tuple[Array, Array]]:
-    """Runs of a tensor's rows: as they are stored, and as numbers."""
-    stored = stored_as(tensor)
-    assert stored
-    array = np.atleast_1d(stored[0].array)
-    rows = array.reshape(-1, array.shape[-1])
-    step = max(1, _SLAB // (fixed(tensor.shape[-1]) if tensor.ndim else 1))
-    for first in range(0, len(rows), step):
-        blueprint.verify()
-        slab = rows[first : first + step]
-        numbers = tensor.op.reference(slab) if tensor.inputs else slab
-        yield slab, numbers.astype(np.float32) if tensor.inputs else numbers
-        blueprint.release()
+    encoder, numbers = Encoder(model.threads, advance), {}
+    for tensor, name in names.items():
+        pieces = encoder.pieces(tensor, types[tensor], importance.get(tensor))
+        try:
+            numbers[tensor] = writer.add(name, types[tensor], shapes[tensor], pieces)
+        except FloatingPointError:
+            raise ModelError(
+                f"{name} is too large for {types[tensor]}, or is not finite; convert to f32"
+            ) from None
+    return numbers

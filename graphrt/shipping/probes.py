@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,16 +14,16 @@ from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
 from graphrt.graph.signature import Signature
 from graphrt.graph.tensor import Tensor
-from graphrt.ops.encoded import leaves
-from graphrt.ops.products import MulMat
 from graphrt.runtime.compiler import in_place
 from graphrt.runtime.loader import LOADING
+from graphrt.shipping.types import matrices_of
 from graphrt.tasks.blueprint import Blueprint
 from graphrt.tasks.model import Model
 from graphrt.tasks.runner import Inputs
 from graphrt.tasks.samples import HELD_OUT_TEXTS
 
 Results = list[dict[str, Array]]
+_RELEASE_SECONDS = 0.05
 _LEAST_IMPORTANCE = (
     0.1  # Of the average. A channel that is quiet in a short sample may not stay so.
 )
@@ -33,20 +34,25 @@ class Loss:
     """Against the source, both in f32, on built-in texts that the quantiser has not seen."""
 
     texts: int
-    mean_error: float  # 1 - cosine of the embeddings.
+    mean_error: float  # 1 - cosine of the embeddings, or of a decoder's next logits.
     worst_error: float
-    score_change: float | None  # The largest, for a model that classifies, tags or answers.
+    score_change: float | None  # The largest, for a model that does more than embed.
 
 
 def column_importance(model: Model) -> dict[Tensor, Array]:
     """For each matrix, the mean square of what each of its columns is multiplied by."""
-    weights, outputs, names = leaves(model.graph), {}, defaultdict(list)
+    outputs, names = {}, defaultdict(list)
     for node in model.graph.nodes():
-        if isinstance(node.op, MulMat) and node.inputs[0] in weights and node.varies:
-            w, x = node.inputs
-            outputs[x.key] = ops.sum(x * x, axis=range(x.ndim - 1))
+        for w in matrices_of(node) if node.varies else ():
+            x = node.inputs[1]
             names[w].append(x.key)
-    seen = _run(model, model.graph.with_outputs(outputs), model.samples()) if outputs else []
+            if x.key not in outputs:
+                outputs[x.key] = ops.sum(x * x, axis=range(x.ndim - 1))
+    seen = (
+        _run(model, model.blueprint, model.graph.with_outputs(outputs), model.samples())
+        if outputs
+        else []
+    )
     importance = {}
     for w, keys in names.items():
         power = np.sum([each[key] for each in seen for key in keys], axis=0)
@@ -58,14 +64,17 @@ def column_importance(model: Model) -> dict[Tensor, Array]:
 def results(model: Model, blueprint: Blueprint) -> Results:
     """What the model gives, or a conversion of it."""
     graph = blueprint.graph
-    outputs = {name: graph.outputs[name] for name in ("embedding", *graph.entries[model.task])}
-    found = _run(model, graph.with_outputs(outputs), model.samples(HELD_OUT_TEXTS))
+    if model.task == "generate":
+        logits = graph.outputs["next"]
+        outputs = {"embedding": logits - ops.mean(logits), "next": ops.soft_max(logits)}
+    else:
+        outputs = {name: graph.outputs[name] for name in ("embedding", *graph.entries[model.task])}
+    found = _run(model, blueprint, graph.with_outputs(outputs), model.samples(HELD_OUT_TEXTS))
     if not all(np.isfinite(x).all() for each in found for x in each.values()):
         raise ModelError(
             f"{model.blueprint.name} gives NaN or infinity, as it is or once converted; "
             "`graphrt check` shows where"
         )
-    blueprint.release()
     return found
 
 
@@ -80,9 +89,15 @@ def loss(wanted: Results, found: Results) -> Loss:
     return Loss(len(errors), mean, max(errors, default=0.0), max(changes, default=None))
 
 
-def _run(model: Model, graph: Graph, samples: list[Inputs]) -> Results:
+def _run(model: Model, blueprint: Blueprint, graph: Graph, samples: list[Inputs]) -> Results:
     signature = Signature.of(graph)
     with LOADING:
         model.loader.foreign_code(graph)
         program = in_place(graph, model.target, model.threads)
-    return program.run_batch(x for x in samples if not signature.unmet(signature.bind(x)[1]))
+    usable = [x for x in samples if not signature.unmet(signature.bind(x)[1])]
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(program.run_batch, usable)
+        while wait([running], _RELEASE_SECONDS).not_done:  # Or all the model would be resident.
+            blueprint.release()
+    blueprint.release()
+    return running.result()

@@ -1,51 +1,102 @@
-"""Which type each tensor is stored in. That goes by its part in the graph, not by its name."""
+"""Which tensors a file holds, and in what types. That goes by their parts, not their names."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from graphrt.graph.encodings import row_bytes
 from graphrt.graph.graph import Graph
 from graphrt.graph.sizes import fixed
-from graphrt.graph.tensor import Tensor
-from graphrt.ops.encoded import leaves
+from graphrt.graph.sources import Input
+from graphrt.graph.tensor import Tensor, ancestry
 from graphrt.ops.lookups import GetRows
 from graphrt.ops.numbers import ARRAY_LABEL
-from graphrt.ops.products import MulMat
+from graphrt.ops.products import MulMat, MulMatId
+from graphrt.ops.stored import InPlace, leaves
 from graphrt.passes.groups import is_free
 from graphrt.passes.rewrite import Users
 
-# For each type, those for the matrices and for the table of words: the first that fits the rows.
-# An error in a word's row reaches every layer undiluted, so the table gets more bits.
+
+class Choices(NamedTuple):
+    """Each is a list of types, of which the first that fits the rows is taken."""
+
+    matrices: list[str]
+    words: list[str]  # An error in a word's row reaches every layer undiluted.
+    logits: list[str]  # And one in a decoder's last matrix goes straight to its choice.
+    rest: str = "f16"
+
+
+def _low(*matrices: str) -> Choices:
+    return Choices(
+        [*matrices], ["q6_k", "q5_1" if "q4_1" in matrices else "q5_0"], ["q6_k", "q8_0"]
+    )
+
+
 TYPES = {
-    "f32": (["f32"], ["f32"]),
-    "f16": (["f16"], ["f16"]),
-    "q8_0": (["q8_0", "f16"], ["q8_0", "f16"]),
-    "q4_0": (["q4_0", "f16"], ["q6_k", "q5_0", "f16"]),
-    "q4_1": (["q4_1", "f16"], ["q6_k", "q5_1", "f16"]),
+    **{name: Choices([], [], [], name) for name in ("f32", "f16", "bf16")},
+    "f8e5m2": Choices(["f8e5m2"], [], []),
+    "q8_0": Choices(["q8_0"], ["q8_0"], ["q8_0"]),
+    "q4_0": _low("q4_0"),
+    "q4_1": _low("q4_1"),
+    "q3_k": _low("q3_k", "q4_0"),
+    "q2_k": _low("q2_k", "q4_0"),
 }
 _FEWEST_ROWS = 32
 
 
-def choose_types(graph: Graph, asked: str) -> dict[Tensor, str]:
-    (matrices, words), users, types = TYPES[asked], graph.users(), {}
-    for tensor, (stored, _) in leaves(graph).items():
+def tensors_of(graph: Graph) -> dict[Tensor, str]:
+    """With their names. A product's weights are stored as it reads them, if that is as a view."""
+    names = {tensor: stored.label for tensor, (stored, _) in leaves(graph).items()}
+    for node in graph.nodes():
+        for view in matrices_of(node):
+            base = view
+            while base not in names and base.op.family == "view":
+                base = base.inputs[0]
+            if base in names:
+                names.setdefault(view, names[base])
+    return {x: names[x] for x in ancestry(graph.outputs.values(), stop=names) if x in names}
+
+
+def matrices_of(node: Tensor) -> list[Tensor]:
+    """The constants that it multiplies rows by."""
+    if not isinstance(node.op, MulMat | MulMatId):
+        return []
+    return [x for x in (node.inputs[0], *node.inputs[3:]) if not x.varies]
+
+
+def choose_types(graph: Graph, names: dict[Tensor, str], asked: str) -> dict[Tensor, str]:
+    choices, users, types = TYPES[asked], graph.users(), {}
+    matrices = {x for node in graph.nodes() for x in matrices_of(node)}
+    last = set(matrices_of(graph.outputs["logits"])) if "logits" in graph.outputs else set()
+    for tensor, name in names.items():
         uses = list(_uses(tensor, users))
-        if tensor.dtype != "f32" or tensor.ndim < 2 or stored.label == ARRAY_LABEL:
-            choices = [tensor.dtype]  # Norms, biases and a builder's own numbers stay exact.
-        elif fixed(tensor.shape[-2]) < _FEWEST_ROWS:
-            choices = matrices[-1:]  # A head's few rows decide too much, and would save nothing.
-        elif any(isinstance(x.op, GetRows) and x.inputs[1] is graph.inputs["ids"] for x in uses):
-            choices = words
+        exact = name == ARRAY_LABEL or any(isinstance(x.op, InPlace) for x in uses)
+        if tensor.dtype != "f32" or tensor.ndim < 2 or exact:
+            types[tensor] = tensor.dtype  # Norms, biases, routers and a builder's own numbers.
+            continue
+        if fixed(tensor.shape[-2]) < _FEWEST_ROWS:
+            options = []  # A head's few rows decide too much, and would save nothing.
+        elif tensor in last:
+            options = choices.logits
+        elif any(_looks_up_words(x) for x in uses):
+            options = choices.words
         else:
-            choices = matrices if any(isinstance(x.op, MulMat) for x in uses) else matrices[-1:]
-        width = fixed(tensor.shape[-1]) if tensor.ndim else 1
-        types[tensor] = next(dtype for dtype in choices if row_bytes(dtype, width))
+            options = choices.matrices if tensor in matrices else []
+        types[tensor] = next(
+            (x for x in options if row_bytes(x, fixed(tensor.shape[-1]))), choices.rest
+        )
     return types
+
+
+def _looks_up_words(node: Tensor) -> bool:
+    ids = node.inputs[-1].op
+    return isinstance(node.op, GetRows) and isinstance(ids, Input) and ids.label != "segments"
 
 
 def _uses(tensor: Tensor, users: Users) -> Iterator[Tensor]:
     """The nodes whose first operand is this tensor, or a view of it."""
     for user in users[tensor]:
         if user is not None and user.inputs[0] is tensor:
-            yield from _uses(user, users) if is_free(user) else [user]
+            yield user
+            yield from _uses(user, users) if is_free(user) else ()

@@ -5,33 +5,29 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphrt.blocks.checkpoint import Config, Weights
+from graphrt.blocks.checkpoint import Config
 from graphrt.errors import GraphError, InputError, ModelError
 from graphrt.formats import ggml, gguf_models, grt
 from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.hub import locate
 from graphrt.formats.kinds import kind_of
 from graphrt.formats.mapped import MappedFile
-from graphrt.formats.sentence import Normalize
 from graphrt.formats.settings import reading
 from graphrt.formats.tokenizer_files import Pipeline
 from graphrt.graph import saved
 from graphrt.graph.graph import Graph
-from graphrt.graph.origin import blaming
 from graphrt.graph.sources import Stored
 from graphrt.graph.tensor import Tensor
-from graphrt.models.builder import Architecture, Tokens, find_architecture, run_builder_file
-from graphrt.ops.encoded import leaves
+from graphrt.models.builder import find_architecture, run_builder_file
+from graphrt.ops.stored import leaves
 from graphrt.runtime.loader import LOADING
-from graphrt.tasks import embedding, ranking
-from graphrt.tasks.heads import add_heads, check_rows
+from graphrt.tasks.building import build
 from graphrt.tasks.interface import check_interface
-from graphrt.tasks.texts import check_count
 from graphrt.tasks.usage import Usage
 
 _SINGLE_FILES = {"gguf": gguf_models.read, "ggml": ggml.read}
@@ -54,7 +50,7 @@ class Blueprint:
     format: str
     graph: Graph
     usage: Usage
-    pipeline: Pipeline
+    text: Pipeline | None  # A decoder may have no tokenizer.
     files: list[MappedFile]
     unused: list[str]  # The checkpoint's tensors that the graph does not read.
 
@@ -86,7 +82,7 @@ class Blueprint:
         with LOADING:  # Another thread's builder file may be in the registry just now.
             architecture = find_architecture(Config(checkpoint.settings), own)
         try:
-            graph, usage = _built(checkpoint, architecture)
+            graph, usage = build(checkpoint, architecture)
         except (GraphError, ModelError) as error:
             if kind == "folder" or str(path) in str(error):
                 raise
@@ -96,16 +92,31 @@ class Blueprint:
         used = {node.op.label for node in graph.nodes() if isinstance(node.op, Stored)}
         unused = sorted(set(checkpoint.tensors) - used)
         return Blueprint(
-            name, address, path, kind, graph, usage, checkpoint.pipeline(), checkpoint.files, unused
+            name,
+            address,
+            path,
+            kind,
+            graph,
+            usage,
+            _tokenizer(checkpoint, usage),
+            checkpoint.files,
+            unused,
         )
 
     def header(self, numbers: Mapping[Tensor, int]) -> dict[str, Any]:
         """For a .grt file that holds the weights under these numbers."""
         return {
             "graph": saved.document(self.graph, numbers),
-            "tokenizer": self.pipeline.record(),
-            "usage": vars(self.usage),
+            "tokenizer": self.text and self.text.record(),
+            "usage": asdict(self.usage),
         }
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self.text is None:
+            why = self.usage.absent.get("text", "it was saved without one")
+            raise ModelError(f"{self.name} has no tokenizer, so it takes only token ids: {why}")
+        return self.text
 
     @property
     def size(self) -> int:
@@ -116,7 +127,9 @@ class Blueprint:
     def fingerprint(self) -> str:
         """Of the graph and a few numbers from each tensor: the same wherever its files are."""
         self.verify()
-        digest = hashlib.sha256(repr((str(self.graph), self.usage)).encode())
+        digest = hashlib.sha256(
+            repr((str(self.graph), self.usage, self.text and self.text.record())).encode()
+        )
         for stored, _ in leaves(self.graph).values():
             middle = stored.array.size // 2
             digest.update(stored.array.reshape(-1)[middle : middle + 64].tobytes())
@@ -132,35 +145,16 @@ class Blueprint:
             file.release()
 
 
-def _built(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Graph, Usage]:
-    cfg, w, sentence = Config(checkpoint.settings), Weights(checkpoint.tensors), checkpoint.sentence
-    graph = Graph()
-    text = Tokens(graph.input("ids", ["n"], "i32"), graph.input("segments", ["n"], "i32"))
-    with blaming("the builder"):
-        graph.output("hidden", check_rows(architecture(cfg, w, text), "a builder", "n"))
-    graph.entry("encode", ["hidden"])
-    if text.max_length is not None:
-        text.max_length = check_count(text.max_length, "the builder's text.max_length")
-    # A last Normalize is left to each call, which may say otherwise.
-    normalize = sentence.modules[-1:] == (Normalize(),)
-    modules = sentence.modules[: len(sentence.modules) - normalize]
-    embedding.add_entry(graph, sentence.pooling, modules, normalize)
-    labels, logits, absent = add_heads(graph, architecture, cfg, w)
-    if "classify" in logits:
-        absent |= ranking.add_entry(graph, logits["classify"], cfg, sentence.activation)
-    return graph, Usage(
-        architecture=cfg.get("model_type", ""),
-        positions=text.max_length,
-        max_length=checkpoint.max_length,
-        labels=labels,
-        absent=absent,
-        pooling=sentence.pooling,
-        normalize=normalize,
-        include_prompt=sentence.include_prompt,
-        prompts=sentence.prompts,
-        default_prompt_name=sentence.default_prompt_name,
-        truncate_dim=sentence.truncate_dim,
-    )
+def _tokenizer(checkpoint: Checkpoint, usage: Usage) -> Pipeline | None:
+    try:
+        return checkpoint.pipeline()
+    except ModelError as error:
+        if not usage.generation:
+            raise
+        # A decoder still gives logits for ids. A .grt file will keep this, so no folder is named.
+        folder = f"{checkpoint.settings.path.parent.parent}{os.sep}"
+        usage.absent["text"] = str(error).replace(folder, "")
+        return None
 
 
 def _restored(name: str, address: Address, path: Path) -> Blueprint:
@@ -172,5 +166,6 @@ def _restored(name: str, address: Address, path: Path) -> Blueprint:
             raise ModelError(f"cannot load the graph in {path}: {error}") from None
         usage = Usage.of(header.section("usage"))
         check_interface(graph, usage)
-        pipeline = Pipeline.of(header.section("tokenizer"))
+        record = header.section("tokenizer")
+        pipeline = Pipeline.of(record) if record.values or not usage.generation else None
     return Blueprint(name, address, path, "grt", graph, usage, pipeline, [file], [])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from graphrt.formats.tokenizer import Encoded, Tokenizer
@@ -30,14 +30,17 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Catalogue:
     blueprint: Blueprint
-    tokenizer: Tokenizer
+    max_length: int
     loader: Loader
+    cuts_left: bool | None = None  # In place of the tokenizer's own choice.
     _programs: dict[Hashable, Executable] = field(default_factory=dict)
 
-    def cutting(self, left: bool) -> Catalogue:
-        """The same programs, with long texts cut at this end."""
-        pipeline = replace(self.blueprint.pipeline, cuts_left=left)
-        return replace(self, tokenizer=Tokenizer(pipeline, self.tokenizer.max_length))
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        pipeline = self.blueprint.pipeline
+        if self.cuts_left is not None:
+            pipeline = replace(pipeline, cuts_left=self.cuts_left)
+        return Tokenizer(pipeline, self.max_length)
 
     def embed(
         self,
@@ -48,6 +51,7 @@ class Catalogue:
         dimensions: int | None = None,
     ) -> tuple[Task[Array], int]:
         """With the vectors' width."""
+        self._require("embed")
         usage, graph = self.blueprint.usage, self.blueprint.graph
         prefix = embedding.choose_prompt(usage, prompt, prompt_name)
         recipe = Recipe.chosen(usage, pooling, normalize, dimensions, prompted=bool(prefix))
@@ -58,9 +62,7 @@ class Catalogue:
         options = {"dimensions": [width], "skipped": [skipped]}
         return self._whole(program, lambda vector: vector[:width], prefix, options), width
 
-    def hidden_states(self, prompt_name: str | None = None) -> Task[Array]:
-        usage = self.blueprint.usage
-        prefix = "" if prompt_name is None else embedding.choose_prompt(usage, None, prompt_name)
+    def hidden_states(self, prefix: str = "") -> Task[Array]:
         return self._whole(self._entry("encode"), lambda rows: rows, prefix)
 
     def classify(self, raw: bool = False) -> Task[Classification]:
@@ -86,14 +88,20 @@ class Catalogue:
         filler = Filler(self.tokenizer, top_k)
         return Task(program, filler.split, filler.join)
 
-    def program(self, key: Hashable, graph: Callable[[], Graph], cached: bool = True) -> Executable:
+    def program(
+        self,
+        key: Hashable,
+        graph: Callable[[], Graph],
+        cached: bool = True,
+        whole: Graph | None = None,
+    ) -> Executable:
         if key not in self._programs:
             with LOADING:
                 if key not in self._programs:
                     self.blueprint.verify()
                     built = graph()
-                    name = f"{self.blueprint.name}: {', '.join(built.outputs)}"
-                    self._programs[key] = self.loader.load(built, name if cached else None)
+                    name = f"{self.blueprint.name}: {next(iter(built.outputs))}"
+                    self._programs[key] = self.loader.load(built, name if cached else None, whole)
                     self.blueprint.release()  # Packing may have read them all.
         return self._programs[key]
 

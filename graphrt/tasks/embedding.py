@@ -14,7 +14,7 @@ from graphrt.blocks.layers import ACTIVATIONS, linear
 from graphrt.errors import GraphError, InputError
 from graphrt.formats.sentence import POOLING_MODES, Dense, Normalize
 from graphrt.graph.graph import Graph
-from graphrt.graph.tensor import Tensor, ancestry
+from graphrt.graph.tensor import Tensor, substituted
 from graphrt.tasks.texts import check_text
 from graphrt.tasks.usage import Usage
 
@@ -85,14 +85,11 @@ def graph_for(model: Graph, recipe: Recipe) -> Graph:
     """Pool as the recipe says, and put the result through the model's modules again."""
     graph, names = model.with_outputs({}), model.names
     skipped = graph.input("skipped", (), "i32") if recipe.skips else None
-    made = {names[POOLED]: _pooled(model, recipe.pooling, skipped)}
+    pooled = _pooled(model, recipe.pooling, skipped)
     try:
-        for node in ancestry([names[PROJECTED]], stop=made):
-            if node not in made and any(x in made for x in node.inputs):
-                made[node] = Tensor(node.op, [made.get(x, x) for x in node.inputs])
+        (x,) = substituted([names[PROJECTED]], {names[POOLED]: pooled})
     except GraphError:
         raise InputError("this model's modules need its own poolings, side by side") from None
-    x = made.get(names[PROJECTED], names[PROJECTED])
     if recipe.cuts:
         x = ops.where(ops.arange(x.shape[-1]) < graph.input("dimensions", (), "i32"), x, 0)
     graph.output("embedding", (_unit(x) if recipe.normalize else x)[0])

@@ -77,11 +77,14 @@ def _add_entry(graph: Graph, cfg: Config, task: str, logits: Tensor) -> None:
 
 
 def no_head(model: str, task: str, absent: Mapping[str, str]) -> ModelError:
+    if task not in ("score", *_TASKS):
+        return ModelError(f"{model} is a decoder; it generates text, and cannot {task}")
     if task == "score" and task in absent:
         return ModelError(f"{model} cannot rank, as {absent[task]}; classify the pairs instead")
     task = "classify" if task == "score" else task
+    why = absent.get(task, "it is another kind of model")
     return ModelError(
-        f"{model} has no head for {_TASKS[task][0]}, as {absent.get(task, 'it was saved so')}; "
+        f"{model} has no head for {_TASKS[task][0]}, as {why}; "
         f"use a model whose class ends in {_TASKS[task][1]}"
     )
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Type
-from graphrt.graph.sizes import Shape, as_shape, fixed, product, terms
+from graphrt.graph.sizes import Shape, as_dim, as_shape, fixed, product, terms
 from graphrt.graph.sources import Input
-from graphrt.ops.encoded import leaves
+from graphrt.graph.tensor import Tensor
+from graphrt.ops.lookups import appends
+from graphrt.ops.stored import leaves
 from graphrt.tasks.classification import LOGITS
 from graphrt.tasks.embedding import POOLED, PROJECTED
 from graphrt.tasks.usage import Usage
@@ -19,10 +22,44 @@ _SPARE_ELEMENTS, _HIGHEST_POWER, _MOST_AXES = 2**24, 3, 16
 
 
 def check_interface(graph: Graph, usage: Usage) -> None:
-    wanted = {name: _INPUTS[name] for name in _INPUTS if name != "masks" or name in graph.inputs}
+    _check_sizes(graph)
+    if usage.generation:
+        _check_decoder(graph)
+    else:
+        _check_encoder(graph, usage)
+
+
+def _check_decoder(graph: Graph) -> None:
+    wanted = {"ids": "n"} | ({"source": "m"} if "source" in graph.inputs else {})
+    _check_inputs({name: x for name, x in graph.inputs.items() if name not in graph.states}, wanted)
+    for name in graph.states:
+        state, value = graph.inputs[name], graph.outputs.get(name)
+        grown = (as_dim("past") + as_dim("n"), *[_ANY] * (state.ndim - 1))
+        if value is None or not (
+            appends(value) and value.inputs[0] is state and _fits(value.type, grown)
+        ):
+            raise ValueError(f"its graph's {name} does not grow by a row for each token")
+        if state.shape[0] != "past":
+            raise ValueError(f"its graph's {name} does not have a row for each past token")
+    width = graph.outputs["next"].shape[-1]
+    for entry, output, shape in (("generate", "next", (_ANY,)), ("logits", "logits", ("n", width))):
+        if graph.entries.get(entry) != (output, *graph.states) or not _fits(
+            graph.outputs[output].type, as_shape(shape)
+        ):
+            raise ValueError(f"its graph's entry {entry} does not give {output}")
+    if set(graph.entries) != {"generate", "logits"} or not graph.states:
+        raise ValueError("its graph is not a decoder's")
+
+
+def _check_inputs(inputs: Mapping[str, Tensor], wanted: Mapping[str, str]) -> None:
     declared = {name: Input(name, as_shape(size), "i32") for name, size in wanted.items()}
-    if {name: tensor.op for name, tensor in graph.inputs.items()} != declared:
+    if {name: tensor.op for name, tensor in inputs.items()} != declared:
         raise ValueError(f"its graph does not take {' and '.join(wanted)}")
+
+
+def _check_encoder(graph: Graph, usage: Usage) -> None:
+    wanted = {name: _INPUTS[name] for name in _INPUTS if name != "masks" or name in graph.inputs}
+    _check_inputs(graph.inputs, wanted)
     count = len(usage.labels) or -1
     entries = {
         "encode": ("hidden", ["n", _ANY]),
@@ -45,7 +82,6 @@ def check_interface(graph: Graph, usage: Usage) -> None:
     ).items():
         if name not in graph.names or not _fits(graph.names[name].type, (1, width)):
             raise ValueError(f"its graph has no row named {name}")
-    _check_sizes(graph)
 
 
 def _fits(found: Type, shape: Shape) -> bool:

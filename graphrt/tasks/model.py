@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
-from graphrt.errors import InputError, ModelError
+from graphrt.errors import ContextWarning, Error, InputError, ModelError
 from graphrt.formats.settings import reading
-from graphrt.formats.tokenizer import Encoded, Tokenizer
+from graphrt.formats.tokenizer import Encoded
 from graphrt.graph.op import Array
+from graphrt.graph.origin import frames_inside
 from graphrt.passes.precision import resolve_precision
 from graphrt.runtime.loader import Loader
 from graphrt.runtime.program import Program, resolve_threads
@@ -22,6 +24,7 @@ from graphrt.tasks.blueprint import Address, Blueprint
 from graphrt.tasks.catalogue import Catalogue
 from graphrt.tasks.classification import Classification
 from graphrt.tasks.filling import Filling
+from graphrt.tasks.generation.generator import Completion, Generator, Prompt
 from graphrt.tasks.ranking import Ranked, best_first
 from graphrt.tasks.runner import Inputs, Runner, about, inputs_of
 from graphrt.tasks.samples import SAMPLE_TEXTS
@@ -37,6 +40,7 @@ from graphrt.tasks.texts import (
 
 Names = str | Iterable[str]
 Named = dict[str, Array]
+Messages = str | Sequence[Mapping[str, Any]]
 Fillings = list[list[Filling]]
 
 
@@ -49,15 +53,17 @@ def load(
     revision: str | None = None,
     builder: str | os.PathLike[str] | None = None,
     lowercase: bool | None = None,
+    lock: bool = False,
 ) -> Model:
     """Open a model by its hub name, its folder or its file (.grt, GGUF or ggml).
 
     `builder` is a Python file that defines it. `lowercase` is for files that do not record it.
+    `lock` pins the weights in RAM.
     """
     resolve_precision(precision, choose_target())  # Bad options are refused before a download.
     resolve_threads(threads)
     return Model(
-        Blueprint.open(model, revision, builder, lowercase), precision, threads, max_length
+        Blueprint.open(model, revision, builder, lowercase), precision, threads, max_length, lock
     )
 
 
@@ -65,7 +71,12 @@ class Model:
     """Safe to share between threads. One text in gives one result; an iterable gives many."""
 
     def __init__(
-        self, blueprint: Blueprint, precision: str, threads: int | None, max_length: int | None
+        self,
+        blueprint: Blueprint,
+        precision: str,
+        threads: int | None,
+        max_length: int | None,
+        lock: bool = False,
     ) -> None:
         self.blueprint, self.graph, self.labels = blueprint, blueprint.graph, blueprint.usage.labels
         self._asked_threads, self.threads = threads, resolve_threads(threads)
@@ -73,23 +84,26 @@ class Model:
         self.precision = precision = resolve_precision(precision, self.target)
         # What the checkpoint is most likely wanted for.
         self.task = next(
-            task for task in ("classify", "tag", "answer", "embed") if task in self.graph.entries
+            task
+            for task in ("classify", "tag", "answer", "embed", "generate")
+            if task in self.graph.entries
         )
         self.max_length = _choose_length(blueprint, max_length)
-        with reading(f"the tokenizer of {blueprint.path}"):
-            self._tokenizer = Tokenizer(blueprint.pipeline, self.max_length)
-            samples = self.samples() if precision != "f32" else []
-        self.mask_token = self._tokenizer.mask_token
-        self.loader = Loader(precision, self.target, self.threads, samples)
-        self.tasks = Catalogue(blueprint, self._tokenizer, self.loader)
+        self.loader = Loader(precision, self.target, self.threads, [], lock)
+        self.tasks = Catalogue(blueprint, self.max_length, self.loader)
         self.runner = Runner(blueprint, self.loader, self.max_length)
+        usual = blueprint.usage.generation
+        self._generator = usual and Generator(self.tasks, usual)
+        with reading(f"the tokenizer of {blueprint.path}"):
+            self.mask_token = self.tasks.tokenizer.mask_token if blueprint.text else None
+            self.loader.samples = self.samples() if precision != "f32" else []
 
     def __repr__(self) -> str:
         return f"<graphrt.Model {self.blueprint.name!r}, {self.precision} on {self.target.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A few hundred bytes that say how to load it again."""
-        options = (self.precision, self._asked_threads, self.max_length)
+        options = (self.precision, self._asked_threads, self.max_length, self.loader.locks)
         return _reloaded, (self.blueprint.address, self.blueprint.fingerprint, *options)
 
     def embed(
@@ -171,6 +185,52 @@ class Model:
         items = check_items(texts)
         return _like(texts, self.runner.map(self.tasks.hidden_states(), items))
 
+    @property
+    def generator(self) -> Generator:
+        if not self._generator:
+            raise ModelError(f"{self.blueprint.name} is an encoder; generating needs a decoder")
+        return self._generator
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = 256,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        stop: str | Iterable[str] = (),
+        seed: int | None = None,
+        sinks: bool = False,
+    ) -> Iterator[str]:
+        """The text that follows a prompt, in pieces as it comes. None means the model's choice."""
+        options = (max_tokens, temperature, top_p, stop, seed, sinks)
+        return _pieces(self.generator.complete(prompt, *options), self.max_length)
+
+    def generate(self, prompt: Prompt, *options: Any, **named: Any) -> str:
+        """The text that follows a prompt. It takes the options of `stream`."""
+        return "".join(self.stream(prompt, *options, **named))
+
+    @overload
+    def chat(
+        self, messages: Messages, *options: Any, stream: Literal[True], **named: Any
+    ) -> Iterator[str]: ...
+    @overload
+    def chat(self, messages: Messages, *options: Any, **named: Any) -> str: ...
+    def chat(self, messages: Messages, *options: Any, stream: bool = False, **named: Any) -> Any:
+        """The reply to messages with a "role" and "content". It takes the options of `stream`."""
+        pieces = _pieces(
+            self.generator.complete(messages, *options, **named, chat=True), self.max_length
+        )
+        return pieces if stream else "".join(pieces)
+
+    def logits(self, ids: Prompt, source: Prompt | None = None) -> Array:
+        """A decoder's float32 [tokens, vocabulary]. `source` is what its encoder reads, if any."""
+        return self.generator.logits(ids, source)
+
+    def perplexity(self, text: Prompt, source: Prompt | None = None, sinks: bool = False) -> float:
+        """Of every token but the first. A text longer than the context is scored in windows."""
+        count, runs = self.generator.surprises(text, source, sinks)
+        return float(np.exp(sum(run.sum(dtype=np.float64) for run in runs) / count))
+
     @overload
     def tokenize(self, texts: str) -> list[int]: ...  # type: ignore[overload-overlap]
     @overload
@@ -198,26 +258,43 @@ class Model:
     def inputs(self, texts: Texts) -> list[Inputs]:
         """What `graph` takes for each text."""
         encoded = self._encoded(texts)
-        return [self._with_masks(each, self._tokenizer.mask_places(each)) for each in encoded]
+        return [self._with_masks(each, self.tasks.tokenizer.mask_places(each)) for each in encoded]
 
     def samples(self, texts: Iterable[str] = SAMPLE_TEXTS) -> list[Inputs]:
         """What `graph` takes for a few hundred tokens of built-in text."""
-        encoded = (each for each in map(self._tokenizer.encode, texts) if each.ids)
-        return [self._with_masks(each, range(0, len(each.ids), 3)) for each in encoded]
+        if self.blueprint.text:
+            encoded = list(map(self.tasks.tokenizer.encode, texts))
+        else:
+            encoded = [Encoded(self.generator.made_up_ids(text), [], False) for text in texts]
+        return [self._with_masks(each, range(0, len(each.ids), 3)) for each in encoded if each.ids]
 
     def _with_masks(self, encoded: Encoded, places: Iterable[int]) -> Inputs:
+        if self._generator:
+            return self._generator.inputs(encoded.ids)
         masks = {"masks": list(places)} if "masks" in self.graph.inputs else {}
         return {**inputs_of(encoded), **masks}
 
     def _encoded(self, texts: Texts) -> list[Encoded]:
         items = enumerate(check_items(texts))
-        encoded = [about(index, self._tokenizer.encode, item) for index, item in items]
+        encoded = [about(index, self.tasks.tokenizer.encode, item) for index, item in items]
         self.runner.report_cuts(sum(each.cut for each in encoded), len(encoded))
         return encoded
 
 
+def _reloaded(*recipe: Any) -> Model:
+    """An error while unpickling would hang a pool of workers, so it is kept for the first use."""
+    try:
+        try:
+            _opened(*recipe).blueprint.verify()
+        except ModelError:
+            _opened.cache_clear()
+        return _opened(*recipe)
+    except Error as error:
+        return _Unloadable(error)
+
+
 @lru_cache(maxsize=4)  # A worker is sent the model again with each of its jobs.
-def _reloaded(address: Address, fingerprint: str, *options: Any) -> Model:
+def _opened(address: Address, fingerprint: str, *options: Any) -> Model:
     blueprint = Blueprint.open(*address)
     if blueprint.fingerprint != fingerprint:
         raise ModelError(
@@ -225,6 +302,21 @@ def _reloaded(address: Address, fingerprint: str, *options: Any) -> Model:
             "and an architecture of your own must be loaded with builder="
         )
     return Model(blueprint, *options)
+
+
+class _Unloadable(Model):
+    def __init__(self, error: Error) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> Any:
+        raise self._error
+
+
+def _pieces(completion: Completion, context: int) -> Iterator[str]:
+    yield from filter(None, completion.pieces)
+    if completion.reason == "context":
+        message = f"stopped as the context, {context:,} tokens, is full; sinks would let it go on"
+        warnings.warn(ContextWarning(message), stacklevel=frames_inside() + 1)
 
 
 def _like(texts: object, results: list[Any]) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from graphrt.formats.generation import GenerationSettings
 from graphrt.formats.sentence import POOLING_MODES
 from graphrt.formats.settings import Settings
 
@@ -13,20 +14,21 @@ class Usage:
     architecture: str
     positions: int | None  # The most tokens that the graph can take.
     max_length: int | None  # The most that the checkpoint was meant for.
-    labels: list[str]
-    absent: dict[str, str]  # Why there is no entry point for a task.
+    labels: list[str] = field(default_factory=list)
+    absent: dict[str, str] = field(default_factory=dict)  # Why there is no entry point for a task.
+    generation: GenerationSettings | None = None  # A decoder's.
     # The rest is what sentence-transformers does by default.
-    pooling: tuple[str, ...]
-    normalize: bool
-    include_prompt: bool
-    prompts: dict[str, str]
-    default_prompt_name: str | None
-    truncate_dim: int | None
+    pooling: tuple[str, ...] = ("mean",)
+    normalize: bool = False
+    include_prompt: bool = True
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    truncate_dim: int | None = None
 
     @staticmethod
     def of(record: Settings) -> Usage:
-        """From `vars` of one, as a file holds it."""
-        absent, prompts = (record.section(key) for key in ("absent", "prompts"))
+        """From `asdict` of one, as a file holds it."""
+        absent, prompts, generation = map(record.section, ("absent", "prompts", "generation"))
         pooling = tuple(record.series("pooling", str))
         if not pooling or set(pooling) - set(POOLING_MODES):
             raise record.refusal("pooling", " or ".join(POOLING_MODES))
@@ -36,6 +38,7 @@ class Usage:
             record.count("max_length"),
             record.series("labels", str),
             {task: absent.need(task, str) for task in absent.values},
+            GenerationSettings.of(generation) if generation.values else None,
             pooling,
             record.need("normalize", bool),
             record.need("include_prompt", bool),

@@ -1,0 +1,186 @@
+"""The commands that run a decoder."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphrt.cli.options import Command, Opener, json_option, output_option, with_model, writing
+from graphrt.cli.progress import progress
+from graphrt.cli.texts import Texts, with_texts
+from graphrt.errors import InputError
+from graphrt.tasks.generation.passkey import puzzle
+from graphrt.tasks.model import Model
+
+_DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A terminal would obey these, and a model's text is not to be trusted with it.
+_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
+_sinks_option = click.option(
+    "--sinks", is_flag=True, help="Go on past the context, forgetting its middle."
+)
+
+
+def _writer(command: Command) -> click.Command:
+    options: list[Callable[[Any], Any]] = [
+        with_model(_DEFAULT),
+        with_texts(),
+        output_option,
+        json_option,
+        click.option(
+            "-n",
+            "--max-tokens",
+            type=click.IntRange(0),
+            default=256,
+            show_default=True,
+            help="0 for no limit.",
+        ),
+        click.option("--temperature", type=float, help="0 is greedy.  [default: the model's]"),
+        click.option("--top-p", type=float, help="[default: the model's]"),
+        click.option("--seed", type=int, help="Makes sampling repeatable."),
+        click.option("--stop", multiple=True, help="End before this text. May be repeated."),
+        _sinks_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return click.command()(command)
+
+
+def _each(texts: Texts, plain: str) -> Iterator[str]:
+    """`plain` is how to read a file that is not a table."""
+    given = texts.format
+    texts.choose("text")
+    if texts.file and not given and texts.format == "lines":
+        texts.format = plain
+    texts.batch_size = 1
+    return (text for batch in texts.batches() for (text,) in batch.texts)
+
+
+def _write(
+    model: Model, prompt: Any, file: Any, as_json: bool, max_tokens: int, **options: Any
+) -> str:
+    completion = model.generator.complete(prompt, max_tokens or None, **options)
+    _ = model.generator.programs.next  # Compiling is not counted in the timings.
+    text, began, first = "", time.perf_counter(), 0.0
+    for piece in completion.pieces:
+        text, first = text + piece, first or (time.perf_counter() if completion.tokens else 0)
+        if not as_json:
+            print(
+                piece.translate(_CONTROLS) if file.isatty() else piece,
+                end="",
+                file=file,
+                flush=True,
+            )
+    counts = {"prompt_tokens": completion.prompt_tokens, "tokens": len(completion.tokens)}
+    facts = {"text": text, **counts, "reason": completion.reason}
+    print(json.dumps(facts, ensure_ascii=False) if as_json else "", file=file, flush=True)
+    rate = (len(completion.tokens) - 1) / (time.perf_counter() - first)
+    full = "; the context is full, and --sinks would go on" * (completion.reason == "context")
+    click.echo(
+        f"graphrt: {completion.prompt_tokens:,} tokens read in {first - began:.2f} s, "
+        f"{len(completion.tokens):,} written at {rate:,.1f} a second{full}",
+        err=True,
+    )
+    return text
+
+
+@_writer
+def generate(open_model: Opener, texts: Texts, output: Path | None, **options: Any) -> None:
+    """Continue each prompt. A file that is not a table is one prompt."""
+    prompts = _each(texts, "document")
+    with writing(output) as file:
+        model = open_model()
+        for prompt in prompts:
+            _write(model, prompt, file, **options)
+
+
+@_writer
+@click.option("--system", help="A system message.")
+def chat(
+    open_model: Opener, texts: Texts, output: Path | None, system: str | None, **options: Any
+) -> None:
+    """Hold a conversation. Each -p, or each line, is a turn."""
+    typed = not texts.given and sys.stdin.isatty()
+    turns = _typed() if typed else _each(texts, "lines")
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    with writing(output) as file:
+        model = open_model()
+        for turn in turns:
+            asked = [*messages, {"role": "user", "content": turn}]
+            try:
+                reply = _write(model, asked, file, chat=True, **options)
+            except InputError as error:
+                if not typed:
+                    raise
+                click.echo(f"graphrt: {error}", err=True)  # The conversation is not lost.
+            else:
+                messages = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _typed() -> Iterator[str]:
+    while True:
+        click.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield from filter(None, [line.strip()])
+
+
+@click.command()
+@with_model(_DEFAULT)
+@with_texts()
+@json_option
+@click.option("--source", help="What the encoder reads, for a model such as T5.")
+@_sinks_option
+def perplexity(
+    open_model: Opener, texts: Texts, as_json: bool, source: str | None, sinks: bool
+) -> None:
+    """Measure how surprised a decoder is by each text. A file that is not a table is one text."""
+    given, model = _each(texts, "document"), open_model()
+    for text in given:
+        (count, runs), total, done = model.generator.surprises(text, source, sinks), 0.0, 0
+        with progress("tokens") as report:
+            for run in runs:
+                total += float(run.sum(dtype=float))
+                report(done := done + len(run), count)
+        facts = {"perplexity": math.exp(min(total / count, 700)), "tokens": count}
+        click.echo(json.dumps(facts) if as_json else f"{facts['perplexity']:.4f}")
+
+
+@click.command()
+@with_model(_DEFAULT)
+@json_option
+@click.option(
+    "--lines", type=click.IntRange(0, 10**6), help="Of filler.  [default: 250, or as many as fit]"
+)
+@click.option("-l", "--position", type=click.IntRange(0), help="The line.  [default: random]")
+@click.option("-n", "--max-tokens", type=click.IntRange(1), default=12, show_default=True)
+@click.option("--seed", type=int, help="Fixes the key and its position.")
+def passkey(
+    open_model: Opener,
+    as_json: bool,
+    lines: int | None,
+    position: int | None,
+    max_tokens: int,
+    seed: int | None,
+) -> None:
+    """Hide a number in filler text, and see whether a decoder finds it."""
+    model = open_model()
+    if lines is None:
+        bare, one = (len(model.tasks.tokenizer.whole(puzzle(n, 0, 0).prompt)) for n in (0, 1))
+        lines = min(max(model.max_length - bare - max_tokens - 8, 0) // (one - bare), 250)
+    key, position, prompt = puzzle(lines, position, seed)
+    completion = model.generator.complete(prompt, max_tokens, temperature=0)
+    answer = "".join(completion.pieces)
+    facts = {"found": str(key) in answer, "key": key, "answer": answer, "position": position}
+    facts |= {"lines": lines, "prompt_tokens": completion.prompt_tokens}
+    verdict = f"{'found' if facts['found'] else 'missed'} {key}, at line {position} of {lines}"
+    click.echo(json.dumps(facts) if as_json else f"{verdict}: {answer!r}")
+
+
+COMMANDS = (generate, chat, perplexity, passkey)

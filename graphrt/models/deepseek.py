@@ -1,0 +1,93 @@
+"""DeepSeek V2 and V3 (DeepSeek-AI, 2024): latent attention, and a mixture of experts."""
+
+import math
+from collections.abc import Callable
+
+from graphrt import ops
+from graphrt.blocks import activation, cached_attention, ranks, rms_norm, rope, top_k
+from graphrt.blocks.checkpoint import Config, Weights
+from graphrt.blocks.rope import yarn_sharpening
+from graphrt.graph.tensor import Tensor
+from graphrt.models.builder import architecture
+from graphrt.models.context import Context
+from graphrt.models.llama import gated, in_heads, layers, projected
+
+_LATENT_EPS = 1e-6  # Whatever the config gives the other norms.
+
+
+@architecture("deepseek_v2", "deepseek_v3", decoder=True)
+def deepseek(cfg: Config, w: Weights, text: Context) -> Tensor:
+    cfg.require("moe_layer_freq", 1)
+    rotate = rope(
+        cfg, text.positions, cfg.qk_rope_head_dim, interleaved=cfg.get("rope_interleave", True)
+    )
+
+    def mix(x: Tensor, w: Weights, number: int) -> Tensor:
+        dense = number < cfg.get("first_k_dense_replace", 0) or "n_routed_experts" not in cfg
+        return gated(cfg, x, w) if dense else _experts(cfg, x, w)
+
+    return layers(cfg, w, text, lambda x, w: _latent_attention(cfg, x, w, text, rotate), mix)
+
+
+def _latent_attention(
+    cfg: Config, x: Tensor, w: Weights, text: Context, rotate: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Keys and values are never expanded: queries go into the latent space, and results leave."""
+    plain, rank = cfg.qk_nope_head_dim, cfg.kv_lora_rank
+    depth, heads = plain + cfg.qk_rope_head_dim, cfg.num_attention_heads
+    if "q_a_proj" in w:
+        q = projected(rms_norm(projected(x, w.q_a_proj), w.q_a_layernorm, _LATENT_EPS), w.q_b_proj)
+    else:
+        q = projected(x, w.q_proj)
+    q, compressed = in_heads(q, depth), projected(x, w.kv_a_proj_with_mqa)[:, None]
+    latent = rms_norm(compressed[..., :rank], w.kv_a_layernorm, _LATENT_EPS)
+    cache = text.remember(ops.concat([latent, rotate(compressed[..., rank:])], axis=-1))
+
+    if "kv_b_proj" in w:
+        expansion = ops.reshape(w.kv_b_proj.weight, (heads, -1, rank))
+        inward, outward = ops.permute(expansion[:, :plain], (0, 2, 1)), expansion[:, plain:]
+    else:  # As GGUF files have it.
+        inward, outward = w.k_b_proj.weight, w.v_b_proj.weight
+    own = ops.broadcast_to(ops.arange(heads), q.shape[:2])
+    q = ops.concat([ops.mul_mat_id(inward, q[..., :plain], own), rotate(q[..., plain:])], axis=-1)
+    scale = yarn_sharpening(cfg) / math.sqrt(depth)
+    context = cached_attention(q, cache, cache[..., :rank], scale=scale, visible=text.visible)
+    return projected(ops.reshape(ops.mul_mat_id(outward, context, own), ("n", -1)), w.o_proj)
+
+
+def _experts(cfg: Config, x: Tensor, w: Weights) -> Tensor:
+    # A rounding error here would send a token to another expert, so it stays in f32.
+    choices, shares = _routed(cfg, ops.mul_mat(ops.in_place(w.gate.weight), x), w.gate)
+
+    def through(name: str, rows: Tensor) -> Tensor:
+        if "0" in w.experts:
+            matrices = [w.experts[number][name].weight for number in range(cfg.n_routed_experts)]
+            return ops.mul_mat_id(matrices, rows, choices)
+        return ops.mul_mat_id(w.experts.tensor(name), rows, choices)
+
+    if "gate_up_proj" in w.experts:
+        gate, up = ops.split(through("gate_up_proj", x[:, None]), 2)
+    else:
+        gate, up = through("gate_proj", x[:, None]), through("up_proj", x[:, None])
+    results = through("down_proj", activation(cfg, default="silu")(gate) * up)
+    total = ops.sum(results * shares[..., None], axis=1)
+    return total + gated(cfg, x, w.shared_experts) if cfg.get("n_shared_experts", 1) else total
+
+
+def _routed(cfg: Config, logits: Tensor, w: Weights) -> tuple[Tensor, Tensor]:
+    """Each token's experts, and the share of each in its result."""
+    third = cfg.model_type == "deepseek_v3"
+    cfg.require("scoring_func", "sigmoid" if third else "softmax")
+    methods = ("noaux_tc",) if third else ("greedy", "group_limited_greedy")
+    scores = ops.sigmoid(logits) if third else ops.soft_max(logits)
+    merits = scores + w.tensor("e_score_correction_bias") if third else scores  # Only to choose by.
+    if cfg.settings.choice("topk_method", methods, methods[0]) != "greedy":
+        groups = ops.reshape(merits, ("n", cfg.n_group, -1))
+        best = ops.sum(ops.where(ranks(groups) < (2 if third else 1), groups, 0.0), axis=-1)
+        kept = (ranks(best) < cfg.topk_group)[..., None]
+        merits = ops.reshape(ops.where(kept, groups, -math.inf), merits.shape)
+    choices = top_k(merits, cfg.num_experts_per_tok)
+    shares = ops.gather(scores, choices)
+    if third and cfg.get("norm_topk_prob", True):
+        shares /= ops.sum(shares, axis=-1, keepdims=True) + 1e-20
+    return choices, shares * cfg.get("routed_scaling_factor", 2.5 if third else 1.0)

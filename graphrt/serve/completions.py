@@ -1,0 +1,177 @@
+"""OpenAI's routes for generating text."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from typing import Annotated, Any, Literal
+
+import orjson
+from fastapi import APIRouter
+from pydantic import BaseModel, Field, PositiveInt
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from graphrt.errors import Error
+from graphrt.serve.replies import Refusal, reply
+from graphrt.serve.service import CLIENT_LEFT, Body, Many, Service, Text, public_name
+from graphrt.tasks.generation.generator import Completion
+
+router = APIRouter(tags=["OpenAI"])
+Unused = Annotated[float, Field(ge=0, le=0)] | None
+Empty = Annotated[list[Any] | dict[str, Any], Field(max_length=0)] | None
+Step = tuple[int, str, str | None]  # A prompt's number, more of its text, and why that has ended.
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Generating(Body):
+    max_tokens: PositiveInt | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: Text | Annotated[Many[Text], Field(max_length=64)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    # What is not done is refused, so that it is not silently missing.
+    n: Literal[1] | None = None
+    presence_penalty: Unused = None
+    frequency_penalty: Unused = None
+    logit_bias: Empty = None
+    logprobs: Literal[False] | None = None
+
+
+class Continue(Generating):
+    prompt: Text | Many[Text]
+    max_tokens: PositiveInt | None = 16
+    echo: Literal[False] | None = None
+    suffix: Literal[""] | None = None
+
+
+class Part(BaseModel):
+    type: Literal["text"]
+    text: Text
+
+
+class Message(BaseModel):
+    role: Text
+    content: Text | Many[Part]
+
+
+class Format(BaseModel):
+    type: Literal["text"]
+
+
+class Chat(Generating):
+    messages: Many[Message]
+    max_completion_tokens: PositiveInt | None = None
+    tools: Empty = None
+    response_format: Format | None = None
+
+
+@router.post("/v1/completions")
+async def completions(body: Continue, request: Request) -> Response:
+    """The text that follows each prompt."""
+    prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    return await _answer(request, body, prompts, body.max_tokens, chat=False)
+
+
+@router.post("/v1/chat/completions")
+async def chat_completions(body: Chat, request: Request) -> Response:
+    """The assistant's next message."""
+    messages = [
+        {
+            "role": "system" if each.role == "developer" else each.role,
+            "content": each.content
+            if isinstance(each.content, str)
+            else "".join(x.text for x in each.content),
+        }
+        for each in body.messages
+    ]
+    return await _answer(
+        request, body, [messages], body.max_completion_tokens or body.max_tokens, chat=True
+    )
+
+
+async def _answer(
+    request: Request, body: Generating, prompts: Sequence[Any], most: int | None, chat: bool
+) -> Response:
+    service = Service.of(request)
+    service.check_count(len(prompts))
+    model, options = (
+        service.choose(body.model, "generate"),
+        (most, body.temperature, body.top_p, body.stop, body.seed),
+    )
+    begun = await asyncio.to_thread(
+        lambda: [model.generator.complete(x, *options, chat=chat) for x in prompts]
+    )
+    kind = (
+        ("chat.completion.chunk" if body.stream else "chat.completion")
+        if chat
+        else "text_completion"
+    )
+    head = {
+        "id": f"cmpl-{uuid.uuid4().hex}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": public_name(model),
+    }
+
+    def choice(number: int, text: str, reason: str | None) -> dict[str, Any]:
+        said = {"delta" if body.stream else "message": {"role": "assistant", "content": text}}
+        return {"index": number, "finish_reason": reason, "logprobs": None} | (
+            said if chat else {"text": text}
+        )
+
+    async def events() -> AsyncIterator[bytes]:
+        opened = False
+        try:
+            async with contextlib.aclosing(_steps(service, begun)) as steps:
+                async for step in steps:
+                    if step[1] or step[2]:
+                        said = choice(*step)
+                        if opened:  # Clients join the deltas' fields.
+                            said.get("delta", {}).pop("role", None)
+                        opened = True
+                        yield _event(head | {"choices": [said]})
+        except Error as error:
+            yield _event({"error": {"message": service.public(str(error)), "type": "server_error"}})
+        if body.stream_options and body.stream_options.include_usage:
+            yield _event(head | {"choices": [], "usage": _usage(begun)})
+        yield b"data: [DONE]\n\n"
+
+    if body.stream:
+        return StreamingResponse(events(), media_type="text/event-stream")
+    texts, choices = [""] * len(begun), []
+    async with contextlib.aclosing(_steps(service, begun)) as steps:
+        async for number, piece, reason in steps:
+            if await request.is_disconnected():
+                raise Refusal("the client left", CLIENT_LEFT)
+            texts[number] += piece
+            choices += [choice(number, texts[number], reason)] if reason else []
+    return reply(head | {"choices": choices, "usage": _usage(begun)})
+
+
+async def _steps(service: Service, begun: Sequence[Completion]) -> AsyncGenerator[Step]:
+    """Requests take turns, a token or a run of a prompt at a time, and each has all the cores."""
+    for number, completion in enumerate(begun):
+        async with service.sessions:
+            while not completion.reason:
+                async with service.turn:
+                    piece = await asyncio.to_thread(next, completion.pieces)
+                yield number, piece, completion.reason.replace("context", "length") or None
+            await asyncio.to_thread(next, completion.pieces, None)  # It lets go of its cache.
+
+
+def _usage(begun: Sequence[Completion]) -> dict[str, int]:
+    read, written = sum(x.prompt_tokens for x in begun), sum(len(x.tokens) for x in begun)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _event(data: Any) -> bytes:
+    return b"data: " + orjson.dumps(data) + b"\n\n"

@@ -1,0 +1,168 @@
+"""Decoders against transformers. fixtures/make_decoders.py has the references."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fixtures.changes import copy_with_changes
+from foreign import rewritten_gguf
+from thinning import on_targets
+
+import graphrt as rt
+from graphrt.ops.stored import leaves
+from graphrt.passes import encoded
+from graphrt.tasks.generation.session import Session
+
+FIXTURES = Path(__file__).parent / "fixtures"
+DECODERS = FIXTURES / "decoders"
+NAMES = ["llama", "qwen2", "v2-lite", "v2", "v3", "v3-fp8", "t5", "t5-gated"]
+REAL, SMOL = json.loads((DECODERS / "real.json").read_text()), "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def reference(name):
+    with np.load(DECODERS / name / "reference.npz") as file:
+        return {key: x if key == "logits" else x.tolist() for key, x in file.items()}
+
+
+def miss(found, wanted):
+    return abs(found - wanted).max() / np.ptp(wanted)
+
+
+def interpreted(model, name):
+    inputs = {key: x for key, x in reference(name).items() if key in model.graph.inputs}
+    return miss(rt.interpret(model.graph, **inputs)["logits"], reference(name)["logits"])
+
+
+def stepped(model, wanted, runs=(7, 1, 1, 26, 1, 1, 3)):
+    """The logits, with the text fed through the cache in runs of these lengths."""
+    programs, ends = model.generator.programs, np.cumsum(runs)
+    session = Session(programs, wanted.get("source"))
+    parts = [
+        session.feed(programs.logits, ids.tolist()) for ids in np.split(wanted["ids"], ends[:-1])
+    ]
+    return np.concatenate(parts).reshape(wanted["logits"].shape)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_match_cached_and_uncached(name):
+    model, wanted = rt.load(DECODERS / name, precision="f32"), reference(name)
+    assert miss(model.logits(wanted["ids"], wanted.get("source")), wanted["logits"]) < 1e-5
+    assert miss(stepped(model, wanted), wanted["logits"]) < 1e-5
+    assert not model.blueprint.unused
+
+
+@pytest.mark.parametrize(("target", "name"), on_targets(["v3", "t5-gated"]), indirect=["target"])
+def test_greedy_tokens_match_on_every_target_in_the_default_precision(target, name):
+    model, wanted = rt.load(DECODERS / name), reference(name)
+    completion = model.generator.complete(wanted.get("source") or wanted["ids"][:8], 12)
+    "".join(completion.pieces)
+    assert completion.tokens == wanted["greedy"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("v2-lite", {"rope_parameters": {"rope_theta": 100.0}}),
+        ("v2", {"topk_method": "greedy"}),
+        ("v3", {"topk_group": 4}),
+        ("v3", {"norm_topk_prob": False}),
+        ("llama", {"rope_parameters": {"rope_theta": 100.0}}),
+    ],
+)
+def test_the_references_depend_on_each_rule(name, change, tmp_path):
+    assert interpreted(rt.load(DECODERS / name), name) < 1e-5
+    changed = copy_with_changes(DECODERS / name, tmp_path / name, {"config.json": change})
+    assert interpreted(rt.load(changed), name) > 1e-2
+
+
+def test_the_references_depend_on_the_softmax_factor_and_the_routing_bias(monkeypatch):
+    build = rt.Weights.tensor
+    with monkeypatch.context() as patch:
+        patch.setattr("graphrt.models.deepseek.yarn_sharpening", lambda cfg: 1)
+        assert interpreted(rt.load(DECODERS / "v2"), "v2") > 1e-2
+    monkeypatch.setattr(
+        rt.Weights,
+        "tensor",
+        lambda w, name, *shape: 0.0 if "e_score" in name else build(w, name, *shape),
+    )
+    assert interpreted(rt.load(DECODERS / "v3"), "v3") > 1e-2
+
+
+@pytest.mark.parametrize("name", NAMES[:5])
+def test_gguf_from_llama_cpps_converter(name):
+    model, folder = rt.load(FIXTURES / "gguf" / f"{name}.gguf"), rt.load(DECODERS / name)
+    assert interpreted(model, name) < 1e-5
+    assert model.tokenize("the cat's 123 mats, 中文\n") == folder.tokenize(
+        "the cat's 123 mats, 中文\n"
+    )
+    assert (
+        model.blueprint.usage.generation.chat_template
+        == folder.blueprint.usage.generation.chat_template
+    )
+
+
+def test_logits_need_no_tokenizer(tmp_path):
+    path = rewritten_gguf(
+        FIXTURES / "gguf" / "v3.gguf", tmp_path / "m.gguf", {"tokenizer.ggml.model": "none"}
+    )
+    rt.convert(path, tmp_path / "m.grt", "f32")
+    model, wanted = rt.load(tmp_path / "m.grt"), reference("v3")
+    assert miss(stepped(model, wanted), wanted["logits"]) < 2e-3
+    with pytest.raises(rt.ModelError, match=r'only token ids.*"none"'):
+        model.generate("a")
+
+
+@pytest.mark.parametrize("name", ["v3-fp8", "qwen2"])
+def test_a_large_model_is_read_where_it_lies(name, monkeypatch):
+    monkeypatch.setattr(encoded, "MOST_PACKED", 0)
+    model, wanted = rt.load(DECODERS / name, lock=True), reference(name)
+    assert miss(stepped(model, wanted), wanted["logits"]) < 2e-3
+    mapped = np.frombuffer(model.blueprint.files[0].data, "u1")
+    copies = [
+        x
+        for x in model.generator.programs.logits.shared.values()
+        if not np.shares_memory(x, mapped)
+    ]
+    assert sum(x.nbytes for x in copies) < 2000
+
+
+@pytest.mark.parametrize(("kind", "close"), [("bf16", 1e-5), ("f8e5m2", 0.5), ("q8_0", 0.1)])
+def test_converted_decoders(kind, close, tmp_path):
+    name = {"bf16": "t5-gated", "f8e5m2": "v2-lite", "q8_0": "qwen2"}[kind]
+    done = rt.convert(DECODERS / name, tmp_path / "m.grt", kind)
+    model, source = rt.load(tmp_path / "m.grt"), rt.load(DECODERS / name)
+    assert kind in {dtype for _, dtype in leaves(model.graph).values()}
+    assert interpreted(model, name) < close and done.mean_error < close**2
+    assert model.blueprint.usage.generation == source.blueprint.usage.generation
+    before = {stored.label: x for x, (stored, _) in leaves(source.graph).items()}
+    for x, (stored, dtype) in leaves(model.graph).items():
+        if dtype == "f8e5m2" and x.ndim == 2:  # Two bits of mantissa are within an eighth.
+            found, wanted = (
+                each.op.reference(*(y.op.array for y in each.inputs))
+                for each in (x, before[stored.label])
+            )
+            np.testing.assert_allclose(found, wanted, rtol=0.126, atol=1e-8)
+
+
+def test_inspecting_a_decoder():
+    inspection = rt.inspect(rt.load(DECODERS / "v2", precision="f32"))
+    assert all("fused" in x and "not fused" not in x for x in inspection.attention())
+    assert inspection.check("the cat sat").passed
+
+
+@pytest.mark.hub
+def test_smollm2_says_what_transformers_says():
+    model, (prompt, text) = rt.load(SMOL), REAL["generate"]
+    assert model.generate(prompt, 24) == text
+    for turn in (1, 3, 5):
+        assert model.chat(REAL["chat"][:turn], 24) == REAL["chat"][turn]["content"]
+    assert model.perplexity(REAL["perplexity"][0]) == pytest.approx(REAL["perplexity"][1], rel=1e-3)
+
+
+@pytest.mark.hub
+def test_flan_t5_translates_as_transformers_does():
+    assert (
+        rt.load("google/flan-t5-small", precision="f32").generate(REAL["translate"][0])
+        == REAL["translate"][1]
+    )
