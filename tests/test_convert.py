@@ -111,16 +111,19 @@ def test_the_report_and_the_file_agree_with_the_weights(kind, tmp_path, run):
     )
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q6_k"])
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q6_k", "q3_k", "q2_k"])
 def test_the_quantiser_loses_less_than_scaling_by_the_maximum(name):
     rows = np.random.default_rng(0).standard_t(5, (64, 256)).astype("f4") / 20
     rows[0], rows[1], rows[2, 1:] = 0, 0.25, 0
     kind, quantiser = gguf.GGMLQuantizationType[name.upper()], Quantiser(ENCODINGS[name], 1)
     misses = gguf.dequantize(quantiser.encode(rows, np.ones(1, "f4")), kind) - rows
-    if name == "q6_k":  # The package cannot make it, so this has exact scales instead.
+    if name.endswith("k"):  # The package cannot make these, so this has exact scales instead.
         groups = rows[3:].reshape(-1, 16)
-        step = abs(groups).max(axis=1, keepdims=True) / 31
-        plain = np.rint(groups / step) * step - groups
+        low = groups.min(axis=1, keepdims=True) if name == "q2_k" else 0
+        step = (
+            abs(groups - low).max(axis=1, keepdims=True) / {"q6_k": 31, "q3_k": 3, "q2_k": 3}[name]
+        )
+        plain = np.rint((groups - low) / step) * step + low - groups
     else:
         plain = gguf.dequantize(gguf.quantize(rows[3:], kind), kind) - rows[3:]
     assert np.square(misses[3:]).sum() < 0.95 * np.square(plain).sum()

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from graphrt.serve.limits import LONGEST_WINDOWED, MOST_LISTED_TOKENS, MOST_WINDOWED
+from graphrt.serve.replies import Refusal
 from graphrt.serve.service import Body, Many, Service, Text
 from graphrt.tasks.answering import Answer
 from graphrt.tasks.catalogue import Catalogue

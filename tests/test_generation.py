@@ -1,0 +1,213 @@
+"""Sampling, streaming, chat and long texts, on a tiny Llama."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fixtures import MODELS
+from servers import serving
+
+import graphrt as rt
+from graphrt.formats.generation import GenerationSettings
+from graphrt.tasks.generation.sampling import Sampler
+from graphrt.tasks.generation.session import Session
+from graphrt.tasks.generation.spelling import Speller
+from graphrt.tasks.generation.template import render
+
+pytestmark = pytest.mark.xdist_group("generation")
+LLAMA = Path(__file__).parent / "fixtures" / "decoders" / "llama"
+PROMPT, TURNS = "the cat sat on", ["was it good?", "and the film?"]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return rt.load(LLAMA, precision="f32")
+
+
+def surprise(model, ids):
+    """Of the last id after the others, by the interpreter."""
+    logits = np.float64(rt.interpret(model.graph, ids=ids[:-1])["next"])
+    return np.log(np.exp(logits).sum()) - logits[ids[-1]]
+
+
+@pytest.mark.parametrize(
+    ("usual", "options", "wanted"),
+    [
+        ({}, (None, None), [0, 1, 0, 0]),
+        ({"do_sample": True}, (None, None), [0.15, 0.5, 0.05, 0.3]),
+        ({"do_sample": True}, (0, None), [0, 1, 0, 0]),
+        ({}, (0.5, None), np.square([0.15, 0.5, 0.05, 0.3]) / 0.365),
+        ({}, (None, 0.7), [0, 0.625, 0, 0.375]),
+        ({}, (1, 0), [0, 1, 0, 0]),
+        ({"top_k": 3}, (1, None), np.array([0.15, 0.5, 0, 0.3]) / 0.95),
+        ({"repetition_penalty": 2.0}, (None, None), [0, 0, 0, 1]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_they_should_be(usual, options, wanted):
+    sampler = Sampler(GenerationSettings(**usual), *options, seed=0)
+    drawn = [sampler.choose(np.log(np.float32([0.15, 0.5, 0.05, 0.3])), [1]) for _ in range(3000)]
+    shares = np.bincount(drawn, minlength=4) / 3000
+    np.testing.assert_allclose(shares, wanted, atol=0.03)
+    assert ((shares == 0) == (np.array(wanted) == 0)).all()
+
+
+def test_a_seed_repeats_on_any_thread(model):
+    with ThreadPoolExecutor(4) as pool:
+        texts = list(pool.map(lambda seed: model.generate(PROMPT, 30, 1.0, seed=seed), [1, 2] * 4))
+    assert texts == texts[:2] * 4 and texts[0] != texts[1]
+
+
+@pytest.mark.parametrize(
+    ("stops", "wanted"),
+    [
+        ([], "the 😀 café, 中文 cat"),
+        (["é, 中x"], "the 😀 café, 中文 cat"),
+        (["文 c", "é, 中文 d", "at"], "the 😀 café, 中"),
+    ],
+)
+def test_characters_come_whole_and_stop_strings_never(model, stops, wanted):
+    speller = Speller(model.blueprint.pipeline, [], stops)
+    pieces = [
+        speller.add(n) for n in model.tokenize("the 😀 café, 中文 cat") if not speller.stopped
+    ]
+    assert "".join([*pieces, speller.finish()]) == wanted and "😀" in pieces
+
+
+def test_streams_stop_and_end(model):
+    whole = model.generate(PROMPT, 40)
+    assert "".join(model.stream(PROMPT, 40)) == whole
+    assert model.generate(PROMPT, 40, stop=whole[9:12]) == whole[: whole.index(whole[9:12])]
+    completion = model.generator.complete(PROMPT, 40)
+    assert "".join(completion.pieces) == whole
+    generator = model.generator
+    ending = type(generator)(model.tasks, GenerationSettings((completion.tokens[3],))).complete(
+        PROMPT
+    )
+    assert whole.startswith("".join(ending.pieces).rstrip("\ufffd")) and ending.reason == "stop"
+    assert len(ending.tokens) == completion.tokens.index(completion.tokens[3]) + 1
+
+
+def test_a_chat_reads_only_what_is_new(model, monkeypatch):
+    fed, feed = [], Session.feed
+    monkeypatch.setattr(
+        Session, "feed", lambda s, program, ids: fed.append(len(ids)) or feed(s, program, ids)
+    )
+    messages = [{"role": "system", "content": "the film " * 50}]
+    for turn in TURNS:
+        messages.append({"role": "user", "content": turn})
+        text = "".join(f"{x['role']}: {x['content']}</s>" for x in messages) + "assistant: "
+        wanted, fed[:] = model.generate(text, 6), []
+        messages.append({"role": "assistant", "content": model.chat(messages, 6)})
+        assert messages[-1]["content"] == wanted
+    assert sum(fed) < 70 < len(model.tokenize(text)) / 2
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ ''.__class__.__mro__[1].__subclasses__() }}",
+        "{{ 'a' * 10 ** 10 }}",
+        "{{ messages.clear() }}",
+        "{% if %}",
+    ],
+)
+def test_a_template_cannot_leave_its_sandbox(template):
+    with pytest.raises(rt.ModelError, match="chat template failed"):
+        render(template, "hello", {})
+
+
+def test_past_the_context(model):
+    short, ids = rt.load(LLAMA, precision="f32", max_length=20), list(range(3, 53))
+    with pytest.warns(rt.ContextWarning, match="20 tokens"):
+        assert short.generate(ids[:15], 99) == model.generate(ids[:15], 6)
+    completion = short.generator.complete(ids[:15], 40, sinks=True)
+    "".join(completion.pieces)
+    text = ids[:15] + completion.tokens
+    assert len(text) == 55 and text[21] == model.logits(text[:4] + text[13:21])[-1].argmax()
+
+    windows = [ids[: n + 2] for n in range(20)]
+    plain = windows + [ids[:1] + ids[20 + (n - 20) // 19 * 19 : n + 2] for n in range(20, 49)]
+    sunk = windows + [ids[:4] + ids[12 + (n - 20) // 8 * 8 : n + 2] for n in range(20, 49)]
+    for sinks, seen in ((False, plain), (True, sunk)):
+        wanted = np.exp(np.mean([surprise(model, each) for each in seen]))
+        assert short.perplexity(ids, sinks=sinks) == pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: m.stream("a " * 700), "context is 640 tokens"),
+        (lambda m: m.stream("a" * 10**7), "10,000,000 characters"),
+        (lambda m: m.stream([5, 320]), "from 0 to 319"),
+        (lambda m: m.stream(None), "prompt"),
+        (lambda m: m.stream("a", temperature=-1), "temperature"),
+        (lambda m: m.stream("a", top_p=float("nan")), "top_p"),
+        (lambda m: m.stream("a", stop=[""]), "none empty"),
+        (lambda m: m.stream("a", max_tokens=0), "max_tokens"),
+        (lambda m: m.chat([{"role": "user"}]), "content of message 0"),
+        (lambda m: m.chat([{"role": "tool", "content": ""}]), "no tools"),
+        (lambda m: m.perplexity(""), "two tokens"),
+        (lambda m: m.logits([1], source=[1]), "takes no source"),
+        (lambda m: m.embed("a"), "is a decoder"),
+        (lambda m: rt.load(MODELS / "bert").generate("a"), "is an encoder"),
+    ],
+)
+def test_what_cannot_be_done_is_named(model, call, message):
+    with pytest.raises(rt.Error, match=message):
+        call(model)
+
+
+def test_the_commands(model, run):
+    def results(*arguments, stdin=b""):
+        status, out, error = run(
+            *arguments, "-m", LLAMA, "--precision", "f32", "--json", stdin=stdin
+        )
+        assert status == 0, error
+        return [json.loads(line) for line in out.split("\n")[:-1]]
+
+    assert results("generate", "-n", 9, stdin=b"the cat\nsat")[0]["text"] == model.generate(
+        "the cat\nsat", 9
+    )
+    first, second = (
+        each["text"] for each in results("chat", "-n", 5, stdin="\n".join(TURNS).encode())
+    )
+    said = zip(["user", "assistant", "user"], [TURNS[0], first, TURNS[1]], strict=True)
+    assert second == model.chat([{"role": role, "content": text} for role, text in said], 5)
+    assert results("perplexity", "-p", PROMPT)[0]["perplexity"] == pytest.approx(
+        model.perplexity(PROMPT)
+    )
+    (found,) = results("passkey", "--seed", 1)
+    assert 500 < found["prompt_tokens"] < 640 and not found["found"]
+    assert results("info")[0]["cache_per_token"] == 2 * 2 * 2 * 16 * 4
+
+
+def test_the_openai_client(model):
+    import openai
+
+    with serving("-m", LLAMA, "--precision", "f32") as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        asked = {"model": "llama", "max_tokens": 20, "temperature": 0.9, "seed": 3}
+        reply = client.completions.create(prompt=[PROMPT, "a"], **asked)
+        wanted = [model.generate(prompt, 20, 0.9, seed=3) for prompt in (PROMPT, "a")]
+        assert [(x.text, x.finish_reason) for x in reply.choices] == [(x, "length") for x in wanted]
+        chunks = client.completions.create(prompt=PROMPT, stream=True, **asked)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == wanted[0]
+
+        asked["messages"] = [{"role": "user", "content": [{"type": "text", "text": TURNS[0]}]}]
+        wanted = model.chat(TURNS[0], 20, 0.9, seed=3)
+        assert client.chat.completions.create(**asked).choices[0].message.content == wanted
+        *chunks, last = client.chat.completions.create(
+            stream=True, stream_options={"include_usage": True}, **asked
+        )
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == wanted
+        assert [x.choices[0].delta.role for x in chunks[:2]] == ["assistant", None]
+        assert (last.usage.completion_tokens, chunks[-1].choices[0].finish_reason) == (20, "length")
+        for options in (
+            {"n": 2},
+            {"top_p": 3},
+            {"messages": [{"role": "user", "content": "a " * 999}]},
+        ):
+            with pytest.raises(openai.BadRequestError):
+                client.chat.completions.create(**asked | options)
