@@ -49,7 +49,7 @@ def _write_lite(path: Path) -> None:
     )
     keys = {
         "block_count": depth, "context_length": 163840, "embedding_length": width,
-        "vocab_size": words,
+        "vocab_size": words, "attention.q_lora_rank": 0,
         "feed_forward_length": 10944, "attention.head_count": 16, "attention.head_count_kv": 1,
         "attention.layer_norm_rms_epsilon": 1e-6, "attention.kv_lora_rank": 512,
         "attention.key_length": 576, "attention.value_length": 512, "attention.key_length_mla": 192,

@@ -84,7 +84,7 @@ class EncodedTile:
                 start, result = blocks + column * row_bytes, k.var(k.zeros())
                 with k.loop(row_bytes // encoding.nbytes) as block:
                     for line in range(0, stretch, CACHE_LINE):
-                        (start + (block * stretch + (ahead + line))).prefetch()
+                        (start + (block * stretch + (ahead + line))).prefetch(level=1)
                     read = _reader(k, encoding, start + block * encoding.nbytes, row_bytes)
                     for group in range(encoding.groups):
                         record = row + (block * encoding.groups + group) * self.rows.stride

@@ -277,10 +277,10 @@ class Pointer:
         name = f"llvm.masked.gather.{zeros.suffix}.v{zeros.lanes}p0"
         return k.intrinsic(name, self._cell, zeros.lanes, places, mask, zeros)
 
-    def prefetch(self) -> None:
-        """Ask for this cache line in L2. It never faults."""
-        read, level, data = (self.k.typed(flag, "i32") for flag in (0, 2, 1))
-        self.k.intrinsic("llvm.prefetch.p0", None, 0, self, read, level, data)
+    def prefetch(self, level: int = 2) -> None:
+        """Ask for this cache line in L1 or L2. It never faults."""
+        read, locality, data = (self.k.typed(flag, "i32") for flag in (0, 4 - level, 1))
+        self.k.intrinsic("llvm.prefetch.p0", None, 0, self, read, locality, data)
 
     def acquire(self) -> Value:
         """Read a counter, and with it everything written before it was last advanced."""
