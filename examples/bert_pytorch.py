@@ -9,6 +9,8 @@ Here, make a model's folder of them, given the number of heads, and use it like 
 
     python examples/bert_pytorch.py state.pt words.txt 8 FOLDER
     graphrt embed -m FOLDER --builder examples/bert_pytorch.py -p "the cat sat"
+
+Or train one: graphrt pretrain --builder examples/bert_pytorch.py -f corpus.txt -o FOLDER
 """
 
 import json
@@ -16,6 +18,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import graphrt as rt
@@ -35,10 +38,11 @@ def bert_pytorch(cfg, w, text):
     text.max_length = 512
     x = w.embedding.token.weight[text.ids]
     x += sinusoids(x.shape[-1]) + w.embedding.segment.weight[text.segments + 1]
+    x.named("embeddings")
     for block in w.transformer_blocks:
         y = norm(x, block.input_sublayer.norm)
         q, k, v = (linear(y, part) for part in block.attention.linear_layers)
-        context = attention(q, k, v, cfg.attn_heads, visible=text.ids != 0)
+        context = attention(q, k, v, cfg.num_attention_heads, visible=text.ids != 0)
         x += linear(context, block.attention.output_linear)
         y = norm(x, block.output_sublayer.norm)
         x += linear(gelu_tanh(linear(y, block.feed_forward.w_1)), block.feed_forward.w_2)
@@ -49,6 +53,27 @@ def bert_pytorch(cfg, w, text):
 def next_sentence(cfg, w, x):
     """The training wrapper's state dict has this head."""
     return linear(x[:1], w.next_sentence.linear)
+
+
+@bert_pytorch.head("fill_mask")
+def masked_words(cfg, w, x):
+    return linear(x, w.mask_lm.linear)
+
+
+@bert_pytorch.sizes
+def sizes(cfg):
+    """For `graphrt pretrain`, which has no checkpoint to take them from."""
+    width = cfg.hidden_size
+    return {
+        "token.weight": (cfg.vocab_size, width),
+        "segment.weight": (3, width),
+        "linear_layers": 3,
+        "w_1": cfg.intermediate_size,
+        "a_2": np.ones(width),
+        "b_2": np.zeros(width),
+        "next_sentence.linear": cfg.num_labels,
+        "mask_lm.linear": cfg.vocab_size,
+    }
 
 
 def make_folder(state, words, heads, folder):
@@ -62,7 +87,7 @@ def make_folder(state, words, heads, folder):
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     shutil.copyfile(state, folder / "pytorch_model.bin")
-    config = {"model_type": "bert-pytorch", "attn_heads": int(heads)}
+    config = {"model_type": "bert-pytorch", "num_attention_heads": int(heads)}
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -27,10 +27,12 @@ from graphrt.tasks.filling import Filling
 from graphrt.tasks.model import Model, load
 from graphrt.tasks.ranking import Ranked
 from graphrt.tasks.tagging import Entity
+from graphrt.train import finetune, pretrain
 
 __all__ = [
     "Answer", "Classification", "Config", "Context", "ContextWarning", "Elementwise", "Entity",
     "Error", "Filling", "Graph", "GraphError", "InputError", "Model", "ModelError", "Program",
     "Ranked", "RowOp", "Tensor", "Tokens", "TruncationWarning", "Type", "Weights", "architecture",
-    "blocks", "compile", "convert", "inspect", "interpret", "load", "op", "ops",
+    "blocks", "compile", "convert", "finetune", "inspect", "interpret", "load", "op", "ops",
+    "pretrain",
 ]  # fmt: skip

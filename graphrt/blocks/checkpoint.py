@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 import itertools
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from graphrt.errors import ModelError
 from graphrt.formats.mapped import Stored
 from graphrt.formats.settings import Settings
 from graphrt.formats.tensors import MissingTensorError
-from graphrt.graph.sizes import Shape, spell
+from graphrt.graph.sizes import Dim, spell
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.stored import weights
 
@@ -57,6 +57,19 @@ class Config:
             raise self.settings.refusal(key, json.dumps(supported))
 
 
+class Maker(Protocol):
+    """Supplies the tensors that a checkpoint lacks, for training."""
+
+    def has(self, name: str) -> bool:
+        """Whether this is the whole name of a tensor."""
+
+    def count(self, name: str) -> int:
+        """How many numbered parts are below this name."""
+
+    def make(self, name: str, shape: tuple[Dim | None, ...] | None) -> Tensor:
+        """A shape has None where the builder leaves that to the checkpoint."""
+
+
 class Weights:
     """A checkpoint's tensors by their own names: `w.encoder.layer[0].output.dense.weight`.
 
@@ -64,8 +77,8 @@ class Weights:
     is found with or without one leading prefix, such as `bert.`.
     """
 
-    def __init__(self, tensors: Mapping[str, Stored]) -> None:
-        self._tensors, self._path = tensors, ""
+    def __init__(self, tensors: Mapping[str, Stored], maker: Maker | None = None) -> None:
+        self._tensors, self._maker, self._path = tensors, maker, ""
         self._made: dict[str, Tensor] = {}
         self._names = {name.partition(".")[2]: name for name in tensors} | {n: n for n in tensors}
         self._sorted = sorted(self._names)
@@ -77,7 +90,12 @@ class Weights:
             name = int(name + len(self) if name < 0 else name)
         elif not isinstance(name, str):  # It was taken for a tensor, and indexed.
             raise self._missing(self._path[:-1])
-        if f"{self._path}{name}" in self._names or name in ("weight", "bias"):
+        whole = f"{self._path}{name}"
+        if (
+            whole in self._names
+            or name in ("weight", "bias")
+            or (self._maker and self._maker.has(whole))
+        ):
             return self.tensor(str(name))
         child = object.__new__(Weights)
         vars(child).update(vars(self), _path=f"{self._path}{name}.")
@@ -96,28 +114,39 @@ class Weights:
         return path in self._names or any(each.startswith(f"{path}.") for each in after)
 
     def __len__(self) -> int:
-        return next(number for number in itertools.count() if str(number) not in self)
+        stored = next(number for number in itertools.count() if str(number) not in self)
+        return stored or (self._maker.count(self._path[:-1]) if self._maker else 0)
 
     def __iter__(self) -> Iterator[Any]:
         """The numbered parts, such as layers."""
-        if "0" not in self:
+        if not len(self):
             raise self._missing(f"{self._path}0")
         return (self[number] for number in range(len(self)))
 
     def __repr__(self) -> str:
         return f"{self._path[:-1]!r}, which is no tensor{self._nearest(self._path)}"
 
-    def tensor(self, name: str, shape: Shape | None = None) -> Tensor:
-        """The named tensor, which must exist and, if one is given, have this shape."""
-        if (stored_name := self._names.get(self._path + name)) is None:
-            raise self._missing(self._path + name)
-        if stored_name not in self._made:
-            self._made[stored_name] = weights(stored_name, *self._tensors[stored_name])
-        tensor = self._made[stored_name]
-        if shape is not None and tensor.shape != tuple(shape):
+    def tensor(self, name: str, shape: Sequence[Dim | None] | None = None) -> Tensor:
+        """The named tensor, which must have this shape if one is given. None is any size."""
+        stored_name = self._names.get(self._path + name, self._path + name)
+        if stored_name in self._made:
+            tensor = self._made[stored_name]
+        elif stored_name in self._tensors:
+            tensor = self._made[stored_name] = weights(stored_name, *self._tensors[stored_name])
+        elif self._maker:
+            tensor = self._made[stored_name] = self._maker.make(
+                stored_name, None if shape is None else tuple(shape)
+            )
+        else:
+            raise self._missing(stored_name)
+        wanted = tuple(
+            b if a is None else a for a, b in itertools.zip_longest(shape or (), tensor.shape)
+        )
+        if shape is not None and (tensor.shape != wanted or len(shape) != tensor.ndim):
             raise ModelError(
                 f"tensor {stored_name} has shape {spell(tensor.shape)} where the model needs "
-                f"{spell(shape)}; check that the weights belong with this config.json"
+                f"{spell(wanted[: len(shape)])}; "
+"check that the weights belong with this config.json"
             )
         return tensor
 

@@ -15,9 +15,8 @@ from graphrt.graph.tensor import Tensor, check_tensor
 @located
 def linear(x: Tensor, w: Weights, *, bias: bool = True) -> Tensor:
     """`x @ w.weight.T + w.bias`, as PyTorch's `Linear`."""
-    columns = _checked(x, w).weight.shape[:1]
-    y = ops.mul_mat(w.tensor("weight", (*columns, x.shape[-1])), x)
-    return y + w.tensor("bias", columns) if bias else y
+    y = ops.mul_mat(_checked(x, w).tensor("weight", (None, x.shape[-1])), x)
+    return y + w.tensor("bias", y.shape[-1:]) if bias else y
 
 
 @located

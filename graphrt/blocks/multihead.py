@@ -10,6 +10,7 @@ from graphrt.errors import ModelError
 from graphrt.graph.origin import located
 from graphrt.graph.sizes import fixed
 from graphrt.graph.tensor import Tensor, check_tensor
+from graphrt.ops.products import flipped
 
 
 @located
@@ -107,4 +108,4 @@ def _attended(
     if scores.shape[:-1] != q.shape[:-1]:
         raise ModelError(f"the bias or the mask makes {scores.type} of the scores of {q.type}")
     weights = ops.soft_max(scores).named("attention.#.weights")  # Stored only if asked for.
-    return ops.mul_mat(ops.permute(v, (*range(v.ndim - 2), v.ndim - 1, v.ndim - 2)), weights)
+    return ops.mul_mat(flipped(v), weights)

@@ -14,10 +14,10 @@ from typing import IO, Any
 import click
 
 from graphrt.cli.options import Opener, check_suffix, is_stdout
-from graphrt.cli.progress import progress
 from graphrt.cli.texts import Texts
 from graphrt.errors import Error, TruncationWarning
 from graphrt.files import replacing
+from graphrt.progress import progress
 from graphrt.tables.batch import Batch, Row
 from graphrt.tables.writing import WRITERS, JsonWriter, Results, TextWriter, Writer
 from graphrt.tasks.jobs import JOBS, items_of

@@ -13,9 +13,9 @@ from typing import Any
 import click
 
 from graphrt.cli.options import Command, Opener, json_option, output_option, with_model, writing
-from graphrt.cli.progress import progress
 from graphrt.cli.texts import Texts, with_texts
 from graphrt.errors import InputError
+from graphrt.progress import progress
 from graphrt.tasks.generation.passkey import puzzle
 from graphrt.tasks.model import Model
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from graphrt.cli import cache, generation, inspect, serve, shipping, tasks
+from graphrt.cli import cache, generation, inspect, serve, shipping, tasks, training
 from graphrt.errors import Error
 
 
@@ -21,7 +21,7 @@ def graphrt() -> None:
 
 for command in (
     *tasks.COMMANDS, *generation.COMMANDS, inspect.info, inspect.graph, inspect.profile,
-    inspect.check, shipping.convert, serve.serve, cache.cache,
+    inspect.check, shipping.convert, serve.serve, *training.COMMANDS, cache.cache,
 ):  # fmt: skip
     graphrt.add_command(command)
 

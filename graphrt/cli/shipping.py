@@ -9,7 +9,7 @@ import click
 
 from graphrt import shipping
 from graphrt.cli.options import Opener, json_option, with_model
-from graphrt.cli.progress import progress
+from graphrt.progress import progress
 from graphrt.shipping.types import TYPES
 
 

@@ -14,6 +14,7 @@ from graphrt.graph.op import DTYPES
 from graphrt.graph.sizes import Dim, Shape, evaluate, product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Elementwise, Indexed, Position, broadcast_position
+from graphrt.ops.training import Total
 from graphrt.passes.groups import Group, is_shared
 from graphrt.simd.kernel import Kernel
 from graphrt.simd.rows import Row
@@ -51,7 +52,8 @@ class Frame:
             tensor: self._pointer(number, tensor)
             for number, tensor in enumerate([*group.operands, *group.outputs])
         }
-        self._private = [x for x in group.operands if not is_shared(x)] + group.outputs
+        self._private = [x for x in group.operands if not is_shared(x)]
+        self._private += [x for x in group.outputs if not isinstance(x.op, Total)]
         self.operands = set(group.operands)
         # Nodes whose values the template has at hand, for the position that it is working on.
         self.bound: dict[Tensor, Callable[[Position], Value]] = {}

@@ -10,6 +10,7 @@ from graphrt.codegen.attention import emit_attention, emit_product
 from graphrt.codegen.dense import emit_dense
 from graphrt.codegen.frame import Batch, Frame
 from graphrt.codegen.rows import emit_rows
+from graphrt.codegen.totals import emit_total
 from graphrt.errors import GraphError
 from graphrt.graph.origin import blaming
 from graphrt.graph.sizes import Dim
@@ -21,6 +22,7 @@ from graphrt.passes.groups import (
     Group,
     ProductGroup,
     RowGroup,
+    TotalGroup,
     is_shared,
 )
 from graphrt.simd.kernel import Kernel
@@ -33,6 +35,7 @@ _TEMPLATES: dict[type[Group], Any] = {
     DenseGroup: emit_dense,
     ProductGroup: emit_product,
     AttentionGroup: emit_attention,
+    TotalGroup: emit_total,
 }
 
 
@@ -88,6 +91,6 @@ def structure(group: Group) -> Hashable:
     return (
         type(group).__name__,
         tuple((x.type, is_shared(x)) for x in operands),
-        tuple((node.op.recipe, numbered(node.inputs)) for node in group.nodes),
+        tuple((node.op.code_recipe, numbered(node.inputs)) for node in group.nodes),
         tuple(numbered(getattr(group, field.name)) for field in fields(group) if field.compare),
     )

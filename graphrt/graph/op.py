@@ -5,8 +5,17 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    NamedTuple,
+    Self,
+    TypeAlias,
+    TypeVar,
+    dataclass_transform,
+)
 
 import numpy as np
 
@@ -18,6 +27,7 @@ if TYPE_CHECKING:
     from graphrt.graph.tensor import Tensor
 
 Array = np.ndarray[Any, Any]
+Gradients: TypeAlias = "Sequence[Tensor | None]"
 
 # NumPy has no bf16, so those arrays hold the raw bits.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -72,6 +82,13 @@ class Op:
         """What the op means, in NumPy."""
         raise NotImplementedError("the op has no `reference` method")
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        """Given a loss's gradient at the result, that at each input; None where there is none.
+
+        Each may still have axes that the input was broadcast along.
+        """
+        raise GraphError(f"{self.name}, used at {node.origin}, has no `gradient` method")
+
     def requires(self, *inputs: Any) -> Iterable[Dim]:
         """Sizes that must not be negative when the graph runs."""
         return ()
@@ -97,6 +114,11 @@ class Op:
         return repr(
             (self.name, [x for x in self.attributes.values() if not isinstance(x, np.ndarray)])
         )
+
+    @property
+    def code_recipe(self) -> str:
+        """Equal for ops that can share a kernel."""
+        return self.recipe
 
     def bound(self, lengths: Mapping[str, int]) -> Self:
         """This op with numbers in place of named lengths."""

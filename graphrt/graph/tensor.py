@@ -151,5 +151,5 @@ def substituted(tensors: Sequence[Tensor], new: Mapping[Tensor, Tensor]) -> list
     for node in ancestry(tensors, stop=new):
         if node not in new and any(x in made for x in node.inputs):
             made[node] = Tensor(node.op, [made.get(x, x) for x in node.inputs])
-            made[node].origin = node.origin
+            made[node].origin, made[node].names = node.origin, node.names
     return [made.get(tensor, tensor) for tensor in tensors]

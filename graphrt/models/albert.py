@@ -10,7 +10,7 @@ from graphrt.blocks import (
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import embeddings, epsilon, finish_layer
-from graphrt.models.builder import Tokens, architecture
+from graphrt.models.builder import Sizes, Tokens, architecture
 from graphrt.models.heads import word_logits
 
 
@@ -41,3 +41,8 @@ def fill_mask(cfg: Config, w: Weights, x: Tensor) -> Tensor:
     x = activation(cfg, default="gelu_new")(linear(x, head.dense))
     x = layer_norm(x, head.LayerNorm, epsilon(cfg))
     return word_logits(cfg, x, head.decoder, w.embeddings.word_embeddings, head)
+
+
+@albert.sizes
+def sizes(cfg: Config) -> Sizes:
+    return {"ffn": cfg.intermediate_size}

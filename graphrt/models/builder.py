@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,8 @@ class Tokens:
         return ops.arange(self.ids.shape[0])
 
 
+# By the end of a name: a product's or a list's size, a tensor's shape, or its first value.
+Sizes = Mapping[str, Any]
 Builder = Callable[[Config, Weights, Any], Tensor]
 
 
@@ -43,9 +45,15 @@ class Architecture:
     registrar: str  # The module that registered it.
     decodes: bool = False
     heads: dict[str, Head] = field(default_factory=STANDARD_HEADS.copy)
+    own_sizes: Callable[[Config], Sizes] = lambda cfg: {}
 
     def __call__(self, cfg: Config, w: Weights, text: Tokens | Context) -> Tensor:
         return self.encode(cfg, w, text)
+
+    def sizes(self, function: Callable[[Config], Sizes]) -> Callable[[Config], Sizes]:
+        """Register the sizes of new tensors, for training, where BERT's names do not give them."""
+        self.own_sizes = function
+        return function
 
     def head(self, task: str) -> Callable[[Head], Head]:
         """Register the builder from hidden states to a task's logits, in place of BERT's."""

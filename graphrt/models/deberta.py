@@ -16,7 +16,7 @@ from graphrt.graph.sizes import fixed
 from graphrt.graph.tensor import Tensor
 from graphrt.models import heads
 from graphrt.models.bert import finish_layer, parts_of
-from graphrt.models.builder import Tokens, architecture
+from graphrt.models.builder import Sizes, Tokens, architecture
 
 
 @architecture("deberta-v2")
@@ -104,3 +104,10 @@ def fill_mask(cfg: Config, w: Weights, x: Tensor) -> Tensor:
     return ops.mul_mat(w.embeddings.word_embeddings.weight, x) + w.tensor(
         "lm_predictions.lm_head.bias"
     )
+
+
+@deberta.sizes
+def sizes(cfg: Config) -> Sizes:
+    farthest = max(cfg.get("max_relative_positions", -1), 0) or cfg.max_position_embeddings
+    span = max(cfg.get("position_buckets", -1), 0) or farthest
+    return {"rel_embeddings.weight": (2 * span, cfg.hidden_size), "lm_head.bias": (cfg.vocab_size,)}

@@ -10,7 +10,7 @@ from graphrt.blocks import (
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import finish_layer
-from graphrt.models.builder import Tokens, architecture
+from graphrt.models.builder import Sizes, Tokens, architecture
 from graphrt.models.heads import word_logits
 
 EPS = 1e-12  # Fixed by the architecture; its config has no such setting.
@@ -41,3 +41,8 @@ def fill_mask(cfg: Config, w: Weights, x: Tensor) -> Tensor:
     x = activation(cfg, "activation")(linear(x, w.vocab_transform))
     x = layer_norm(x, w.vocab_layer_norm, EPS)
     return word_logits(cfg, x, w.vocab_projector, w.embeddings.word_embeddings, w.vocab_projector)
+
+
+@distilbert.sizes
+def sizes(cfg: Config) -> Sizes:
+    return {"lin1": cfg.intermediate_size}

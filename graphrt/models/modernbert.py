@@ -14,7 +14,7 @@ from graphrt.blocks import (
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.blocks.positions import rotary_base
 from graphrt.graph.tensor import Tensor
-from graphrt.models.builder import Tokens, architecture
+from graphrt.models.builder import Sizes, Tokens, architecture
 from graphrt.models.heads import word_logits
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
@@ -77,3 +77,13 @@ def classify(cfg: Config, w: Weights, x: Tensor) -> Tensor:
 def fill_mask(cfg: Config, w: Weights, x: Tensor) -> Tensor:
     biased = w.decoder if cfg.get("decoder_bias", True) else None
     return word_logits(cfg, _prepared(cfg, w, x), w.decoder, w.embeddings.tok_embeddings, biased)
+
+
+@modernbert.sizes
+def sizes(cfg: Config) -> Sizes:
+    words = (cfg.vocab_size, cfg.hidden_size)
+    return {
+        "tok_embeddings.weight": words,
+        "Wqkv": 3 * cfg.hidden_size,
+        "Wi": 2 * cfg.intermediate_size,
+    }

@@ -12,7 +12,7 @@ from graphrt.blocks import (
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import epsilon, finish_layer, parts_of
-from graphrt.models.builder import Tokens, architecture
+from graphrt.models.builder import Sizes, Tokens, architecture
 from graphrt.models.roberta import positions_after, roberta
 
 
@@ -33,3 +33,8 @@ def mpnet(cfg: Config, w: Weights, text: Tokens) -> Tensor:
 
 
 mpnet.heads |= roberta.heads
+
+
+@mpnet.sizes
+def sizes(cfg: Config) -> Sizes:
+    return {"relative_attention_bias.weight": (32, cfg.num_attention_heads)}

@@ -16,7 +16,7 @@ from graphrt.blocks import (
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.blocks.positions import rotary_base
 from graphrt.graph.tensor import Tensor
-from graphrt.models.builder import Tokens, architecture
+from graphrt.models.builder import Sizes, Tokens, architecture
 
 _FIXED = {
     "activation_function": "swiglu", "rotary_emb_fraction": 1.0, "rotary_emb_scale_base": None,
@@ -49,3 +49,8 @@ def nomic_bert(cfg: Config, w: Weights, text: Tokens) -> Tensor:
         x += project(project(x, layer.mlp.fc11) * act(project(x, layer.mlp.fc12)), layer.mlp.fc2)
         x = layer_norm(x, layer.norm2, eps).named("layer.#.output")
     return x
+
+
+@nomic_bert.sizes
+def sizes(cfg: Config) -> Sizes:
+    return {"Wqkv": 3 * cfg.hidden_size} | dict.fromkeys(["fc11", "fc12"], cfg.intermediate_size)

@@ -9,7 +9,7 @@ from graphrt.ops.lookups import concat, gather, get_rows
 from graphrt.ops.numbers import arange, cast
 from graphrt.ops.products import mul_mat, mul_mat_id, relative_mul_mat
 from graphrt.ops.reductions import max, mean, min, sum
-from graphrt.ops.rows import cumsum, norm, rms_norm, soft_max
+from graphrt.ops.rows import cumsum, log_soft_max, norm, rms_norm, soft_max
 from graphrt.ops.views import broadcast_to, permute, reshape, split, view
 
 add, sub, mul, div = arithmetic.Add(), arithmetic.Sub(), arithmetic.Mul(), arithmetic.Div()
@@ -23,8 +23,8 @@ sin, cos = functions.Sin(), functions.Cos()
 
 __all__ = [
     "abs", "add", "arange", "broadcast_to", "cast", "concat", "cont", "cos", "cumsum", "div", "exp",
-    "floor", "gather", "gelu", "get_rows", "in_place", "log", "max", "maximum", "mean", "min",
-    "minimum", "mul", "mul_mat", "mul_mat_id", "norm", "permute", "relative_mul_mat", "relu",
-    "reshape", "rms_norm", "scale", "sigmoid", "silu", "sin", "soft_max", "split", "sqrt", "sub",
-    "sum", "tanh", "view", "where",
+    "floor", "gather", "gelu", "get_rows", "in_place", "log", "log_soft_max", "max", "maximum",
+    "mean", "min", "minimum", "mul", "mul_mat", "mul_mat_id", "norm", "permute", "relative_mul_mat",
+    "relu", "reshape", "rms_norm", "scale", "sigmoid", "silu", "sin", "soft_max", "split", "sqrt",
+    "sub", "sum", "tanh", "view", "where",
 ]  # fmt: skip

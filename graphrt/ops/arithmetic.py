@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from graphrt.errors import GraphError
-from graphrt.graph.op import Array, Type, Varies, op
+from graphrt.graph.op import Array, Gradients, Type, Varies, op
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Elementwise, broadcast
 from graphrt.ops.numbers import promote
@@ -40,12 +40,18 @@ class Add(Operator):
 
     function = operator.add
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return up, up
+
 
 @op("sub")
 class Sub(Operator):
     """`a - b`."""
 
     function = operator.sub
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return up, -up
 
 
 @op("mul")
@@ -54,6 +60,9 @@ class Mul(Operator):
 
     function = operator.mul
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return up * node.inputs[1], up * node.inputs[0]
+
 
 @op("div")
 class Div(Operator):
@@ -61,10 +70,16 @@ class Div(Operator):
 
     function, takes = operator.truediv, ("f32",)
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return (share := up / node.inputs[1]), -share * node
+
 
 @op("neg")
 class Neg(Operator):
     function = operator.neg
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [-up]
 
 
 @op("abs")
@@ -72,6 +87,10 @@ class Abs(Operator):
     """The absolute value; also `abs(x)`."""
 
     function = operator.abs
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        (x,) = node.inputs
+        return [Where()(x > 0, up, Where()(x < 0, -up, 0.0))]
 
 
 @op("cont")
@@ -85,6 +104,9 @@ class Cont(Elementwise):
 
     def emit(self, k: Kernel, x: Value) -> Value:
         return x
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up]
 
 
 @op("copy", version=None)
@@ -140,6 +162,9 @@ class Maximum(Elementwise):
     def emit(self, k: Kernel, a: Value, b: Value) -> Value:
         return k.maximum(a, b)
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return _either(node.inputs[0] >= node.inputs[1], up)
+
 
 @op("minimum")
 class Minimum(Elementwise):
@@ -152,6 +177,9 @@ class Minimum(Elementwise):
 
     def emit(self, k: Kernel, a: Value, b: Value) -> Value:
         return k.minimum(a, b)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return _either(node.inputs[0] <= node.inputs[1], up)
 
 
 @op("less")
@@ -215,6 +243,13 @@ class Where(Elementwise):
 
     def emit(self, k: Kernel, condition: Value, yes: Value, no: Value) -> Value:
         return k.select(condition, yes, no)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return None, *_either(node.inputs[0], up)
+
+
+def _either(first: Tensor, up: Tensor) -> Gradients:
+    return Where()(first, up, 0.0), Where()(first, 0.0, up)
 
 
 def scale(x: Tensor, factor: float) -> Tensor:

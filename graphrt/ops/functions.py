@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphrt.graph.op import Array, op
+from graphrt.graph.op import Array, Gradients, op
+from graphrt.graph.tensor import Tensor
+from graphrt.ops.arithmetic import Where
 from graphrt.ops.kinds import Elementwise
 
 if TYPE_CHECKING:
@@ -27,14 +29,36 @@ class Gelu(Elementwise):
     """`x * P(X < x)` for a standard normal X: the erf form, not the tanh one."""
 
     def reference(self, x: Array) -> Any:
-        return x * np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2
+        return x * _below(x)
 
     def emit(self, k: Kernel, x: Value) -> Value:
         distance = k.min(6, abs(x))
-        tail = k.polynomial(distance, _TAIL_ROOT)
-        for _ in range(3):
-            tail *= tail
-        return k.fma(-distance, tail, k.max(0, x))
+        return k.fma(-distance, _tail(k, distance), k.max(0, x))
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up * GeluSlope()(node.inputs[0])]
+
+
+@op("gelu_slope", version=None)
+class GeluSlope(Elementwise):
+    def reference(self, x: Array) -> Any:
+        return _below(x) + x * np.exp(x * x / -2) / math.sqrt(2 * math.pi)
+
+    def emit(self, k: Kernel, x: Value) -> Value:
+        tail = _tail(k, k.min(6, abs(x)))
+        density = k.decay(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+        return k.fma(x, density, k.select(x < 0, tail, 1 - tail))
+
+
+def _below(x: Array) -> Any:
+    return np.vectorize(math.erfc, otypes=[float])(x / -math.sqrt(2)) / 2
+
+
+def _tail(k: Kernel, distance: Value) -> Value:
+    tail = k.polynomial(distance, _TAIL_ROOT)
+    for _ in range(3):
+        tail *= tail
+    return tail
 
 
 @op("relu")
@@ -49,6 +73,9 @@ class Relu(Elementwise):
     def emit(self, k: Kernel, x: Value) -> Value:
         return k.max(0, x)
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [Where()(node > 0, up, 0.0)]
+
 
 @op("sigmoid")
 class Sigmoid(Elementwise):
@@ -59,6 +86,9 @@ class Sigmoid(Elementwise):
 
     def emit(self, k: Kernel, x: Value) -> Value:
         return 1 / (1 + k.exp(-x))
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up * node * (1 - node)]
 
 
 @op("silu")
@@ -71,6 +101,10 @@ class Silu(Elementwise):
     def emit(self, k: Kernel, x: Value) -> Value:
         return x / (1 + k.exp(-x))
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        gate = Sigmoid()(x := node.inputs[0])
+        return [up * gate * (1 + x * (1 - gate))]
+
 
 @op("tanh")
 class Tanh(Elementwise):
@@ -81,6 +115,9 @@ class Tanh(Elementwise):
 
     def emit(self, k: Kernel, x: Value) -> Value:
         return k.tanh(x)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up * (1 - node * node)]
 
 
 @op("exp")
@@ -93,6 +130,9 @@ class Exp(Elementwise):
     def emit(self, k: Kernel, x: Value) -> Value:
         return k.exp(x)
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up * node]
+
 
 @op("log")
 class Log(Elementwise):
@@ -103,6 +143,9 @@ class Log(Elementwise):
 
     def emit(self, k: Kernel, x: Value) -> Value:
         return k.log(x)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up / node.inputs[0]]
 
 
 @op("sqrt")
@@ -115,6 +158,9 @@ class Sqrt(Elementwise):
     def emit(self, k: Kernel, x: Value) -> Value:
         return k.sqrt(x)
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up / (2 * node)]
+
 
 @op("sin")
 class Sin(Elementwise):
@@ -125,6 +171,9 @@ class Sin(Elementwise):
 
     def emit(self, k: Kernel, x: Value) -> Value:
         return k.sin(x)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up * Cos()(node.inputs[0])]
 
 
 @op("cos")
@@ -137,6 +186,9 @@ class Cos(Elementwise):
     def emit(self, k: Kernel, x: Value) -> Value:
         return k.sin(x, quarter_turns=1)
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [-up * Sin()(node.inputs[0])]
+
 
 @op("floor")
 class Floor(Elementwise):
@@ -147,3 +199,6 @@ class Floor(Elementwise):
 
     def emit(self, k: Kernel, x: Value) -> Value:
         return k.floor(x)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [None]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphrt.errors import GraphError, InputError
-from graphrt.graph.op import Array, Type, op
+from graphrt.graph.op import Array, Gradients, Type, op
 from graphrt.graph.origin import located
-from graphrt.graph.sizes import Dim
+from graphrt.graph.sizes import Dim, Shape, fixed
 from graphrt.graph.sources import State
 from graphrt.graph.tensor import Tensor, check_tensor
 from graphrt.ops.kinds import (
@@ -65,6 +67,10 @@ class GetRows(Indexed):
         row = scope.checked(node, scope.read(ids, at[: ids.ndim]), table.shape[0])
         return scope.read(table, (row, *at[ids.ndim :]))
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        table, ids = node.inputs
+        return ScatterRows(table.shape[0])(up, ids), None
+
 
 @op("gather")
 class Gather(Indexed):
@@ -95,6 +101,70 @@ class Gather(Indexed):
         index = scope.read(indices, broadcast_position(at, indices.shape))
         index = scope.checked(node, index, x.shape[self.axis])
         return scope.read(x, replaced(broadcast_position(at, x.shape), self.axis, index))
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        x, indices = node.inputs
+        return Scatter(self.axis, x.shape[self.axis])(up, indices), None
+
+
+@op("scatter", version=None)
+class Scatter(Indexed):
+    """Undoes `gather`: each element is added to zeros, at its index along the axis."""
+
+    axis: int
+    size: Dim
+
+    def infer(self, x: Tensor, indices: Tensor) -> Type:
+        return Type(replaced(x.shape, self.axis, self.size), x.dtype)
+
+    def repeats(self, operand: int) -> bool:
+        return True
+
+    def reference(self, x: Array, indices: Array) -> Array:
+        out = np.zeros(replaced(x.shape, self.axis, self.size), x.dtype)
+        np.add.at(out, replaced(tuple(np.indices(x.shape, sparse=True)), self.axis, indices), x)
+        return out
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        (x, indices), sources = node.inputs, (node.inputs[0].shape[self.axis],)
+        return _matching_sum(scope, x, indices, at, self.axis, sources)
+
+
+@op("scatter_rows", version=None)
+class ScatterRows(Indexed):
+    """Undoes `get_rows`: each row is added to a table of zeros, at its id."""
+
+    size: Dim
+
+    def infer(self, rows: Tensor, ids: Tensor) -> Type:
+        return Type((self.size, *rows.shape[ids.ndim :]), rows.dtype)
+
+    def repeats(self, operand: int) -> bool:
+        return True
+
+    def reference(self, rows: Array, ids: Array) -> Array:
+        out = np.zeros((fixed(self.size), *rows.shape[ids.ndim :]), rows.dtype)
+        np.add.at(out, ids, rows)
+        return out
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        rows, ids = node.inputs
+        return _matching_sum(scope, rows, ids, at, 0, ids.shape)
+
+
+def _matching_sum(
+    scope: Scope, x: Tensor, indices: Tensor, at: Position, axis: int, sources: Shape
+) -> Value:
+    """The sum of `x`, over the axes that replace `axis`, where the index is this position."""
+    k = scope.k
+    total = k.var(k.typed(0, x.dtype).splat(k.lanes_of(at)))
+    with ExitStack() as loops:
+        source = [loops.enter_context(k.loop(scope.size(dim))) for dim in sources]
+        place = (*at[:axis], *source, *at[axis + 1 :])
+        index = scope.read(indices, broadcast_position(place[: indices.ndim], indices.shape))
+        with k.only(hit := index.equals(k.index(at[axis], "i32"))):
+            total.value += k.select(hit, scope.read(x, place), 0)
+    return total.value
 
 
 @op("concat")
@@ -127,6 +197,10 @@ class Concat(Indexed):
                 result.value = k.select(inside, value, result.value)
             start += part.shape[self.axis]
         return result.value
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        ends = list(itertools.accumulate([0, *(part.shape[self.axis] for part in node.inputs)]))
+        return [up[(*[slice(None)] * self.axis, slice(*span))] for span in itertools.pairwise(ends)]
 
 
 @located

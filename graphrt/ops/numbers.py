@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphrt.errors import GraphError
-from graphrt.graph.op import COMPUTED, Array, Type, as_dtype, op
+from graphrt.graph.op import COMPUTED, Array, Gradients, Type, as_dtype, op
 from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim, Size, as_dim, fixed
 from graphrt.graph.sources import constant
@@ -89,6 +89,9 @@ class Cast(Elementwise):
 
     def emit(self, k: Kernel, x: Value) -> Value:
         return x.to(self.dtype)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up]
 
 
 @op("widen")

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from graphrt.errors import GraphError
-from graphrt.graph.op import Array, Op, Type, op
+from graphrt.graph.op import Array, Gradients, Op, Type, op
 from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim, fixed, product
 from graphrt.graph.tensor import Tensor, check_tensor
+from graphrt.ops.arithmetic import Where
 from graphrt.ops.kinds import aligned_axis, broadcast
-from graphrt.ops.lookups import checked_ids
-from graphrt.ops.numbers import promote
+from graphrt.ops.lookups import checked_ids, gather
+from graphrt.ops.numbers import arange, promote
+from graphrt.ops.views import permute
 
 
 class Product(Op):
@@ -33,6 +35,10 @@ class SharedProduct(Product):
     If it has more than two operands, the third chooses among the weights, and any others are
     further weights.
     """
+
+
+def flipped(x: Tensor) -> Tensor:
+    return permute(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
 def is_routed(node: Tensor) -> bool:
@@ -67,6 +73,10 @@ class MulMat(Product):
     def reference(self, w: Array, x: Array) -> Any:
         return x @ w.swapaxes(-1, -2)
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        w, x = node.inputs
+        return self(flipped(x), flipped(up)), self(flipped(w), up)
+
 
 @op("relative_mul_mat")
 class RelativeMulMat(Product):
@@ -85,6 +95,14 @@ class RelativeMulMat(Product):
         rows = np.arange(x.shape[-2])[:, None]
         entries = np.arange(table.shape[-2] - len(rows) + 1) - rows + len(rows) - 1
         return MulMat().reference(table, x)[..., rows, entries]
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        table, x = node.inputs
+        columns = arange(table.shape[-2]) + arange(x.shape[-2])[:, None] - (x.shape[-2] - 1)
+        inside = (columns >= 0) & (columns < node.shape[-1])
+        band = gather(up, Where()(inside, columns, 0)[(None,) * (up.ndim - 2)])
+        whole = Where()(inside, band, 0.0)
+        return MulMat()(flipped(x), flipped(whole)), MulMat()(flipped(table), whole)
 
 
 @op("mul_mat_id")

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphrt.errors import GraphError
-from graphrt.graph.op import Array, Op, Type, op
+from graphrt.graph.op import Array, Gradients, Op, Type, op
 from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim, product
 from graphrt.graph.tensor import Tensor, check_tensor
 from graphrt.ops.kinds import Indexed, Position, RowOp, Scope, check_axis, replaced
 from graphrt.ops.numbers import cast, promote
-from graphrt.ops.views import reshape
+from graphrt.ops.views import broadcast_to, reshape
 
 if TYPE_CHECKING:
     from graphrt.simd.kernel import Kernel
@@ -56,6 +56,13 @@ class Reduction(Op):
         choices = {"sum": (operator.add, 0), "max": (k.maximum, low), "min": (k.minimum, high)}
         combine, identity = choices[self.how]
         return combine, k.typed(identity, dtype)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        (x,) = node.inputs
+        if self.how == "sum":
+            return [broadcast_to(up, x.shape)]
+        reached = cast(x == node, "f32")  # Ties share it.
+        return [reached * (up / sum(reached, self.axis, keepdims=True))]
 
 
 @op("reduce_row")

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import graphrt.ops.reductions as reductions
 from graphrt.errors import GraphError
-from graphrt.graph.op import Array, Type, op
+from graphrt.graph.op import Array, Gradients, Type, op
 from graphrt.graph.sizes import Dim
 from graphrt.graph.tensor import Tensor
+from graphrt.ops.functions import Exp, Sqrt
 from graphrt.ops.kinds import RowOp
 from graphrt.ops.numbers import promote
 
@@ -38,6 +40,12 @@ class RmsNorm(RowOp):
         scale = 1 / k.sqrt(x.map(lambda v: v * v).mean() + self.eps)
         return x.map(lambda v: v * scale)
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [self.through(node.inputs[0], node, up)]
+
+    def through(self, x: Tensor, y: Tensor, up: Tensor) -> Tensor:
+        return (up - y * _row_mean(up * y)) * (1 / Sqrt()(_row_mean(x * x) + self.eps))
+
 
 @op("norm")
 class Norm(RmsNorm):
@@ -49,6 +57,10 @@ class Norm(RmsNorm):
     def emit(self, k: Kernel, x: Row) -> Row:
         mean = x.mean()
         return super().emit(k, x.map(lambda v: v - mean))
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        (x,) = node.inputs
+        return [self.through(x - _row_mean(x), node, up - _row_mean(up))]
 
 
 @op("soft_max")
@@ -65,6 +77,27 @@ class SoftMax(RowOp):
         weights = x.map(lambda v: k.decay(v - peak)).keep()
         scale = 1 / weights.sum()
         return weights.map(lambda v: v * scale)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [node * (up - reductions.sum(up * node, -1, keepdims=True))]
+
+
+@op("log_soft_max")
+class LogSoftMax(RowOp):
+    def requires(self, x: Tensor) -> Iterable[Dim]:
+        return [x.shape[-1] - 1]
+
+    def reference(self, x: Array) -> Any:
+        below = x - x.max(axis=-1, keepdims=True)
+        return below - np.log(np.exp(below).sum(axis=-1, keepdims=True))
+
+    def emit(self, k: Kernel, x: Row) -> Row:
+        peak = x.fold(k.max, k.typed(-math.inf, "f32"))
+        total = k.log(x.map(lambda v: k.decay(v - peak)).sum())
+        return x.map(lambda v: v - peak - total)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up - Exp()(node) * reductions.sum(up, -1, keepdims=True)]
 
 
 @op("cumsum")
@@ -85,9 +118,16 @@ class CumSum(RowOp):
             sums[i] = total.value
         return x.held_in(sums)
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [CumSum()(up[..., ::-1])[..., ::-1]]
+
 
 def _mean(x: Array) -> Any:
     return x.sum(axis=-1, keepdims=True) / x.shape[-1]  # np.mean warns about empty rows.
+
+
+def _row_mean(x: Tensor) -> Tensor:
+    return reductions.mean(x, -1, keepdims=True)
 
 
 def norm(x: Tensor, eps: float = 1e-5) -> Tensor:
@@ -103,6 +143,11 @@ def rms_norm(x: Tensor, eps: float = 1e-6) -> Tensor:
 def soft_max(x: Tensor) -> Tensor:
     """Softmax along the last axis."""
     return SoftMax()(x)
+
+
+def log_soft_max(x: Tensor) -> Tensor:
+    """The logarithm of softmax, which never underflows."""
+    return LogSoftMax()(x)
 
 
 def cumsum(x: Tensor) -> Tensor:

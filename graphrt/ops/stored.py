@@ -9,7 +9,7 @@ import numpy as np
 from graphrt.errors import GraphError
 from graphrt.graph.encodings import BYTE_FLOATS, ENCODINGS, TILE, scale_shape
 from graphrt.graph.graph import Graph
-from graphrt.graph.op import Array, Type, op
+from graphrt.graph.op import Array, Gradients, Type, op
 from graphrt.graph.sizes import fixed
 from graphrt.graph.sources import Constant
 from graphrt.graph.tensor import Tensor, ancestry
@@ -69,6 +69,9 @@ class InPlace(Indexed):
 
     def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
         return scope.read(node.inputs[0], at)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up]
 
 
 @op("rescale")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from graphrt.errors import GraphError
-from graphrt.graph.op import Array, Type, op
+from graphrt.graph.op import Array, Gradients, Type, op
 from graphrt.graph.origin import located
 from graphrt.graph.sizes import (
     Dim,
@@ -61,6 +61,9 @@ class Permute(Indexed):
     def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
         source = tuple(at[self.axes.index(axis)] for axis in range(len(at)))
         return scope.read(node.inputs[0], source)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [permute(up, [self.axes.index(axis) for axis in range(node.ndim)])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +122,9 @@ class Reshape(Shaped):
             source.append(index)
         return scope.read(node.inputs[0], tuple(source))
 
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [reshape(up, node.inputs[0].shape)]
+
 
 @op("broadcast_to")
 class BroadcastTo(Shaped):
@@ -138,6 +144,9 @@ class BroadcastTo(Shaped):
 
     def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
         return scope.read(node.inputs[0], broadcast_position(at, node.inputs[0].shape))
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        return [up]
 
 
 @op("view")
@@ -180,6 +189,45 @@ class View(Shaped):
     def of(x: Tensor, index: Any) -> Tensor:
         """What `Tensor.__getitem__` calls."""
         return view(x, index)
+
+    def gradient(self, node: Tensor, up: Tensor) -> Gradients:
+        whole = node.inputs[0].shape
+        for axis, (start, step) in enumerate(zip(self.starts, self.steps, strict=True)):
+            if (self.shape[axis], start, step) != (whole[axis], 0, 1):
+                up = Spread(axis, whole[axis], start, step)(up)
+        return [up]
+
+
+@op("spread", version=None)
+class Spread(Indexed):
+    """Undoes a view of one axis: zeros, with the input's elements from `start`, `step` apart."""
+
+    axis: int
+    size: Dim
+    start: Dim
+    step: int
+
+    def infer(self, x: Tensor) -> Type:
+        return Type(replaced(x.shape, self.axis, self.size), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        out = np.zeros(replaced(x.shape, self.axis, self.size), x.dtype)
+        places = fixed(self.start) + self.step * np.arange(x.shape[self.axis])
+        out[(*[slice(None)] * self.axis, places)] = x
+        return out
+
+    def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
+        k, (x,), stride = scope.k, node.inputs, abs(self.step)
+        ahead = (at[self.axis] - scope.size(self.start)) * (self.step // stride)
+        distance = k.index(ahead)
+        inside = (distance >= 0) & (distance < scope.size(x.shape[self.axis] * stride))
+        result = k.var(k.typed(0, x.dtype).splat(k.lanes_of(at)))
+        with k.only(inside := inside & (distance % stride).equals(0)):
+            place = ahead if stride == 1 else distance // stride
+            result.value = k.select(
+                inside, scope.read(x, replaced(at, self.axis, place)), result.value
+            )
+        return result.value
 
 
 @op("diagonals", version=None)

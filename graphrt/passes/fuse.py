@@ -16,6 +16,7 @@ from graphrt.graph.sources import Source
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.arithmetic import Copy
 from graphrt.ops.kinds import Elementwise, Indexed, RowOp
+from graphrt.ops.training import TotalProduct
 from graphrt.ops.views import Reshape
 from graphrt.passes.groups import DenseGroup, Group, RowGroup, home, is_free, merges_axes
 from graphrt.passes.templates import claim_products
@@ -118,6 +119,8 @@ def _onward(read: Read, node: Tensor, position: int, claims: dict[Tensor, Group]
     assert read.route is not None
     if isinstance(group, DenseGroup) and operand.varies is Varies.BY_SEQUENCE:
         return Read(group, () if claims.get(operand) is group else None)
+    if isinstance(node.op, TotalProduct):
+        return Read(group, None)
     if isinstance(node.op, Elementwise | RowOp):
         in_row = read.in_row and (operand.ndim, operand.shape[:-1]) == (node.ndim, node.shape[:-1])
         spread = isinstance(node.op, Elementwise) and product(operand.shape) != product(node.shape)

@@ -63,6 +63,13 @@ class AttentionGroup(ProductGroup):
     visible: Tensor | None  # Where this is false, the logit is -inf.
 
 
+@dataclass(eq=False)
+class TotalGroup(Group):
+    """Adds every sequence's share to one output."""
+
+    template = "total"
+
+
 def home(tensor: Tensor) -> Tensor:
     """The tensor whose memory this one uses, if stored: a reshape has none of its own."""
     while isinstance(tensor.op, Reshape):

@@ -11,8 +11,16 @@ from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Elementwise
 from graphrt.ops.products import MulMat, Product, RelativeMulMat, SharedProduct
 from graphrt.ops.rows import SoftMax
+from graphrt.ops.training import Total
 from graphrt.ops.views import Permute
-from graphrt.passes.groups import AttentionGroup, DenseGroup, Group, ProductGroup, is_shared
+from graphrt.passes.groups import (
+    AttentionGroup,
+    DenseGroup,
+    Group,
+    ProductGroup,
+    TotalGroup,
+    is_shared,
+)
 from graphrt.passes.rewrite import Users, sole_user
 from graphrt.passes.simplify import as_mask
 
@@ -25,7 +33,9 @@ def claim_products(graph: Graph, attention: str) -> dict[Tensor, Group]:
     claims: dict[Tensor, Group] = {}
     # A relative product is a term of some attention's logits, and must not take them from it.
     for node in sorted(graph.nodes(), key=lambda node: isinstance(node.op, RelativeMulMat)):
-        if isinstance(node.op, Product) and node.varies and node not in claims:
+        if isinstance(node.op, Total):
+            claims[node] = TotalGroup(node)
+        elif isinstance(node.op, Product) and node.varies and node not in claims:
             if _spans_sequences(node):
                 group, core = _dense(node, users, claims)
             else:

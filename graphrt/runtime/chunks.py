@@ -8,10 +8,10 @@ from collections.abc import Sequence
 CHUNK_ROWS = 192
 
 
-def chunks(rows: Sequence[float]) -> list[range]:
+def chunks(rows: Sequence[float], usual: int = CHUNK_ROWS) -> list[range]:
     """Consecutive runs of about equal size, given each sequence's number of rows."""
     total = sum(rows)
-    target = total / max(1, round(total / CHUNK_ROWS))
+    target = total / max(1, round(total / usual))
     runs, start, size = [], 0, 0.0
     for index, count in enumerate(rows):
         if size and size + count / 2 > target:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from array import array as Words
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -71,6 +72,17 @@ class Executable:
         job[abi.SEQUENCES], job[abi.PARTS], job[abi.BELL] = len(lengths), parts, POOL.bell_address
         return job
 
+    def gather(
+        self, batch: Sequence[Mapping[str, Sequence[float]]]
+    ) -> tuple[list[dict[str, int]], dict[str, Array]]:
+        """What `run` takes, from inputs of one axis or, as a list of one, none."""
+        counted = {str(x.shape[0]): name for name, x in self.signature.inputs.items() if x.shape}
+        lengths = [{length: len(each[name]) for length, name in counted.items()} for each in batch]
+        return lengths, {
+            name: np.fromiter(itertools.chain(*[each[name] for each in batch]), DTYPES[x.dtype])
+            for name, x in self.signature.inputs.items()
+        }
+
     def run(
         self,
         lengths: Sequence[Lengths],
@@ -81,8 +93,8 @@ class Executable:
     ) -> dict[str, Array]:
         """Run a batch. Each input and output is a flat array of the sequences' parts, end to end.
 
-        Errors call the sequences by their numbers in `items`. A lone sequence's states that
-        only grow may be `resident`: each is in a block with room for more, and grows there.
+        Errors call the sequences by their numbers in `items`. What is `resident` stays in the
+        caller's memory: a lone sequence's states, and totals, which are added to.
         """
         for sequence, each in zip(items, lengths, strict=True):
             if problem := self.signature.unmet(each):
@@ -100,7 +112,7 @@ class Executable:
         for name, word, size, dtype in self._outputs:
             if name in resident:
                 data, job[word] = resident[name]
-                assert len(data) >= counts[size] * dtype.itemsize
+                assert len(data) >= evaluate(size, lengths[0]) * dtype.itemsize
                 continue
             data, job[word] = allocate(counts[size] * dtype.itemsize)
             outputs[name] = data.view(dtype)

@@ -17,6 +17,10 @@ class Block(NamedTuple):
     data: Array
     address: int
 
+    @staticmethod
+    def of(array: Array) -> Block:
+        return Block(array.reshape(-1).view(np.uint8), array.ctypes.data)
+
 
 def allocate(size: int) -> Block:
     try:

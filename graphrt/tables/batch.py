@@ -66,10 +66,12 @@ def _folded(name: str) -> str:
     return name.strip().casefold()
 
 
-def no_such_columns(place: str, wanted: Sequence[str], present: Collection[str]) -> InputError:
+def no_such_columns(
+    place: str, wanted: Sequence[str], present: Collection[str], option: str = "--column"
+) -> InputError:
     missing = next(name for name in wanted if match_columns([name], present) is None)
     return InputError(
-        f"{place} has no column {missing!r}; choose with --column from {list(present)!r:.300}"
+        f"{place} has no column {missing!r}; choose with {option} from {list(present)!r:.300}"
     )
 
 

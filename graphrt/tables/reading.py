@@ -52,6 +52,11 @@ class Source:
     def batches(self) -> Iterator[Batch]:
         return self._parquet() if self.format == "parquet" else self._text()
 
+    def lines(self) -> Iterator[str]:
+        """All of them, blank ones too."""
+        with self._open() as file:
+            yield from (line.rstrip("\r\n") for line in self._lines(file))
+
     def _text(self) -> Iterator[Batch]:
         unit, blank = f"line {{}} of {self.name}", 0
         batch, characters = Batch(unit), 0

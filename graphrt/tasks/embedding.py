@@ -92,8 +92,7 @@ def graph_for(model: Graph, recipe: Recipe) -> Graph:
         raise InputError("this model's modules need its own poolings, side by side") from None
     if recipe.cuts:
         x = ops.where(ops.arange(x.shape[-1]) < graph.input("dimensions", (), "i32"), x, 0)
-    graph.output("embedding", (_unit(x) if recipe.normalize else x)[0])
-    return graph
+    return graph.with_outputs({"embedding": (_unit(x) if recipe.normalize else x)[0]})
 
 
 def _pooled(graph: Graph, modes: Sequence[str], skipped: Tensor | None) -> Tensor:

@@ -88,7 +88,9 @@ class Model:
             for task in ("classify", "tag", "answer", "embed", "generate")
             if task in self.graph.entries
         )
-        self.max_length = _choose_length(blueprint, max_length)
+        self.max_length = choose_length(
+            blueprint.name, blueprint.usage.max_length, blueprint.usage.positions, max_length
+        )
         self.loader = Loader(precision, self.target, self.threads, [], lock)
         self.tasks = Catalogue(blueprint, self.max_length, self.loader)
         self.runner = Runner(blueprint, self.loader, self.max_length)
@@ -323,10 +325,9 @@ def _like(texts: object, results: list[Any]) -> Any:
     return results[0] if isinstance(texts, str) else results
 
 
-def _choose_length(blueprint: Blueprint, asked: int | None) -> int:
-    name, positions = blueprint.name, blueprint.usage.positions
+def choose_length(name: str, declared: int | None, positions: int | None, asked: int | None) -> int:
     if asked is None:
-        if limits := [limit for limit in (blueprint.usage.max_length, positions) if limit]:
+        if limits := [limit for limit in (declared, positions) if limit]:
             return min(limits)
         raise ModelError(f"{name} declares no limit on length; give max_length")
     if not isinstance(asked, int | np.integer):

@@ -86,17 +86,11 @@ class Runner:
         self, executable: Executable, batch: Sequence[Inputs], owners: Sequence[int], crew: Crew
     ) -> list[Array]:
         """Each sequence's part of a program's one output."""
-        signature = executable.signature
-        ((output, kind),) = signature.outputs.items()
-        counted = {str(x.shape[0]): name for name, x in signature.inputs.items() if x.shape}
-        lengths = [{length: len(each[name]) for length, name in counted.items()} for each in batch]
+        ((output, kind),) = executable.signature.outputs.items()
         tokens = [len(each["ids"]) for each in batch]
         if 0 in tokens:
             raise InputError(f"item {owners[tokens.index(0)]} has no tokens")
-        inputs = {
-            name: np.fromiter(itertools.chain(*[each[name] for each in batch]), np.int32)
-            for name in signature.inputs
-        }
+        lengths, inputs = executable.gather(batch)
         self.verify()
         rows = executable.run(lengths, inputs, crew, owners)[output]
         self._count_lookups(sum(tokens))

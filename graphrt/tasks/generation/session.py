@@ -52,9 +52,7 @@ class Programs:
 
         def surprise(graph: Graph) -> Tensor:
             logits, targets = graph.outputs["logits"], graph.input("targets", ["n"], "i32")
-            below = logits - ops.max(logits, axis=-1, keepdims=True)
-            total = ops.sum(ops.exp(below), axis=-1, keepdims=True)
-            return ops.log(total) - ops.gather(below, targets[:, None])
+            return -ops.gather(ops.log_soft_max(logits), targets[:, None])
 
         return self._stepping("surprises", "logits", surprise)
 

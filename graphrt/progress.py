@@ -17,22 +17,25 @@ _FIRST_REPORT, _REPORT_EVERY = 2, 10  # In seconds, when no terminal is watching
 
 
 @contextmanager
-def progress(unit: str, scrolls: bool = False) -> Iterator[Callable[[int, int | None], None]]:
-    """Gives a function that takes how many are done, and their total if that is known."""
+def progress(unit: str, scrolls: bool = False, shown: bool = True) -> Iterator[Callable[..., None]]:
+    """Gives a function that takes how many are done, their total if known, and any remark."""
     began, due = time.monotonic(), float(_FIRST_REPORT)
     bar: Progress | None = None
     # Results that scroll past on the same terminal would tear a bar.
     watched = sys.stderr.isatty() and not scrolls
 
-    def report(done: int, total: int | None) -> None:
+    def report(done: int, total: int | None, remark: str = "") -> None:
         nonlocal due, bar
         elapsed = time.monotonic() - began
+        if not shown:
+            return
         if watched and (bar or done != total):
             bar = bar or _bar(unit, total)
-            bar.update(bar.task_ids[0], completed=done)
+            bar.update(bar.task_ids[0], completed=done, description=remark)
         elif elapsed >= due and done != total:
             due, whole = elapsed + _REPORT_EVERY, f" of {total:,}" if total else ""
-            click.echo(f"graphrt: {done:,}{whole} {unit}, {done / elapsed:,.0f} a second", err=True)
+            remark = remark or f"{done / elapsed:,.0f} a second"
+            click.echo(f"graphrt: {done:,}{whole} {unit}, {remark}", err=True)
 
     try:
         yield report
@@ -46,7 +49,7 @@ def _bar(unit: str, total: int | None) -> Progress:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
     remaining = TimeRemainingColumn(elapsed_when_finished=True)
-    columns = (BarColumn(), MofNCompleteColumn(), unit, remaining)
+    columns = (BarColumn(), MofNCompleteColumn(), unit, remaining, "{task.description}")
     bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
     bar.add_task("", total=total)
     bar.start()

@@ -1,0 +1,154 @@
+"""A classifier of texts or pairs, on a trained encoder."""
+
+from __future__ import annotations
+
+import warnings
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from graphrt.blocks.checkpoint import Config
+from graphrt.errors import InputError, TruncationWarning
+from graphrt.formats.checkpoint import Checkpoint
+from graphrt.formats.hub import locate
+from graphrt.formats.settings import Settings
+from graphrt.formats.tokenizer import Tokenizer
+from graphrt.formats.tokenizer_files import read_pipeline
+from graphrt.models.builder import find_architecture, run_builder_file
+from graphrt.runtime.loader import LOADING
+from graphrt.tasks.model import choose_length
+from graphrt.tasks.runner import about, inputs_of
+from graphrt.train import naming
+from graphrt.train.fresh import LABELLED
+from graphrt.train.labelled import Labelled, classes_of, read_labelled
+from graphrt.train.network import Example, Network
+from graphrt.train.options import Options
+from graphrt.train.run import Data, Job, Report, as_json, digest
+
+_TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.txt", "vocab.json", "merges.txt",
+)  # fmt: skip
+# Settings of the head that it had, if any.
+_STALE = (
+    "sbert_ce_default_activation_function",
+    "sentence_transformers",
+    "torch_dtype",
+    "_name_or_path",
+    "auto_map",
+)
+
+
+def finetune(
+    model: Any,
+    data: Any,
+    output: Any,
+    *,
+    save_every: int = 200,
+    progress: bool = True,
+    **options: Any,
+) -> Report:
+    return job(model, data, **options).run(output, save_every, progress)
+
+
+def job(
+    model: Any,
+    data: Any,
+    *,
+    validation: Any = None,
+    columns: str | Sequence[str] = "text",
+    label: str = "label",
+    input_format: str | None = None,
+    max_length: int | None = None,
+    revision: str | None = None,
+    builder: Any = None,
+    threads: int | None = None,
+    **given: Any,
+) -> Job:
+    options, columns = (
+        Options.of(given, lr=5e-5, epochs=3),
+        [columns] if isinstance(columns, str) else columns,
+    )
+    if len(columns) not in (1, 2):
+        raise InputError("give one column of texts, or two for pairs")
+    rows, held = (
+        Labelled([], [])
+        if each is None and optional
+        else read_labelled(each, columns, label, input_format, warnings.warn)
+        for each, optional in ((data, False), (validation, True))
+    )
+    numbers = {name: number for number, name in enumerate(classes_of(rows.labels))}
+    if unseen := set(held.labels) - set(numbers):
+        raise InputError(f"the validation data has a label, {min(unseen)!r}, that no other row has")
+
+    if not (folder := locate(model, revision)).is_dir():
+        raise InputError(f"{model} is a file; fine-tune the folder or hub model that it came from")
+    checkpoint = Checkpoint.read(folder)
+    settings = _classifying(checkpoint.settings, list(numbers))
+    with LOADING:
+        architecture = find_architecture(
+            cfg := Config(settings), None if builder is None else run_builder_file(builder)
+        )
+    kept = {name: checkpoint.tensors[name] for name in checkpoint.tensors if _is_kept(name)}
+    network = Network(cfg, architecture, kept, ["classify"], options, threads)
+    if (count := network.classes["classify"]) != len(numbers):
+        raise InputError(
+            f"the head gives {count} logits for {len(numbers)} labels; see @builder.sizes"
+        )
+    length = choose_length(str(model), checkpoint.max_length, network.positions, max_length)
+    tokenizer = Tokenizer(read_pipeline(settings), length)
+    examples, held_out = (_examples(each, tokenizer, numbers) for each in (rows, held))
+
+    config = {key: x for key, x in settings.values.items() if key != "num_labels"}
+    files = _tokenizer_files(settings.path.parent, length) | {"config.json": as_json(config)}
+    content = (repr(each).encode() for each in (*examples, *held_out))
+    return Job(
+        network,
+        Data(len(examples), lambda n, _: examples[n], held_out),
+        options,
+        cfg.model_type,
+        files,
+        digest(content),
+    )
+
+
+def _is_kept(name: str) -> bool:
+    """An old head's last product is for other labels, and a buffer is no weight."""
+    return name.rpartition(".")[0] not in LABELLED and not name.endswith("_ids")
+
+
+def _classifying(settings: Settings, labels: list[str]) -> Settings:
+    values = {key: value for key, value in settings.values.items() if key not in _STALE}
+    return Settings(
+        settings.path,
+        values
+        | {
+            "architectures": naming.classes(settings.get("model_type", str, ""), ["classify"]),
+            "problem_type": "single_label_classification",
+            "dtype": "float32",
+            "num_labels": len(labels),
+            "id2label": {str(number): name for number, name in enumerate(labels)},
+            "label2id": {name: number for number, name in enumerate(labels)},
+        },
+    )
+
+
+def _examples(rows: Labelled, tokenizer: Tokenizer, numbers: dict[str, int]) -> list[Example]:
+    examples: list[Example] = []
+    cut = 0
+    for index, (item, name) in enumerate(zip(*rows, strict=True)):
+        cut += (encoded := about(index, tokenizer.encode, item)).cut
+        compact = {key: array("i", ids) for key, ids in inputs_of(encoded).items()}
+        examples.append({**compact, "classify": [numbers[name]]})
+    if cut:
+        warnings.warn(TruncationWarning(cut, len(examples), tokenizer.max_length), stacklevel=2)
+    return examples
+
+
+def _tokenizer_files(folder: Path, length: int) -> dict[str, bytes]:
+    files = {
+        name: (folder / name).read_bytes() for name in _TOKENIZER_FILES if (folder / name).exists()
+    }
+    settings = Settings.read(folder / "tokenizer_config.json", optional=True).values
+    return files | {"tokenizer_config.json": as_json(settings | {"model_max_length": length})}

@@ -1,0 +1,113 @@
+"""The folder of a run: the model as transformers lays it out, the log, and the checkpoint."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save
+
+from graphrt.drawing.curves import curves
+from graphrt.errors import InputError, ModelError
+from graphrt.files import replacing
+from graphrt.formats.settings import Settings, reading
+from graphrt.graph.op import Array
+from graphrt.train.optimiser import AdamW
+
+_RECORD, _CHECKPOINT, _VERSION = "training.json", "checkpoint.npz", 1
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{12}")
+Log = list[dict[str, float]]
+
+
+class Folder:
+    """Each file appears whole or not at all, and a run resumes from the checkpoint alone."""
+
+    def __init__(self, path: Any, identity: dict[str, Any]) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise InputError(f"the output must be a folder's path, not {path!r:.80}")
+        self.path, self._identity = Path(path).expanduser(), json.loads(json.dumps(identity))
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is not a folder")
+        record = Settings.read(self.path / _RECORD, optional=True).values
+        if not record and not all(_DRAFT.fullmatch(each.name) for each in self.path.glob("*")):
+            raise InputError(f"{self.path} already holds other files; choose a new folder")
+        if record.get("version", _VERSION) != _VERSION:
+            raise ModelError(f"{self.path} was written by a later graphrt; upgrade it")
+        if changed := [
+            key for key in identity if record and record.get(key) != self._identity[key]
+        ]:
+            raise InputError(
+                f"{self.path} holds a run that differs in its {changed[0]}; "
+                "to resume it, repeat its command, or else choose a new folder"
+            )
+        self.results: dict[str, Any] | None = record.get("results")  # If it has finished.
+
+    def begin(self, files: Mapping[str, bytes]) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot write {self.path}: {error.strerror}") from None
+        for draft in self.path.glob(".*"):  # A killed run leaves them.
+            if _DRAFT.fullmatch(draft.name):
+                draft.unlink()
+        self._record(None)
+        for name, data in files.items():
+            self._write(name, lambda draft, data=data: draft.write_bytes(data))  # type: ignore[misc]
+
+    def restore(self, optimiser: AdamW) -> Log:
+        if not (path := self.path / _CHECKPOINT).exists():
+            return []
+        with reading(path), np.load(path) as stored:
+            for kind, tensors in optimiser.state.items():
+                for name, array in tensors.items():
+                    array[...] = stored[f"{kind}/{name}"].reshape(array.shape)
+            log: Log = json.loads(stored["log"].tobytes())
+        optimiser.steps = len(log)
+        return log
+
+    def save(self, model: dict[str, Array], log: Log, optimiser: AdamW | None) -> None:
+        """With an optimiser, also a checkpoint."""
+
+        def checkpoint(draft: Path) -> None:
+            assert optimiser
+            arrays: Any = {
+                f"{kind}/{name}": x
+                for kind, each in optimiser.state.items()
+                for name, x in each.items()
+            }
+            with draft.open("wb") as file:
+                np.savez(file, log=np.frombuffer(json.dumps(log).encode(), np.uint8), **arrays)
+
+        if optimiser:
+            self._write(_CHECKPOINT, checkpoint)
+        self._write(
+            "model.safetensors", lambda draft: draft.write_bytes(save(model, {"format": "pt"}))
+        )
+        self._write(
+            "log.jsonl", lambda draft: draft.write_text("".join(f"{json.dumps(x)}\n" for x in log))
+        )
+        lines = {
+            name: [(x["step"], x[name]) for x in log if name in x]
+            for name in log[-1]
+            if name.endswith("loss")
+        }
+        self._write("loss.svg", lambda draft: draft.write_text(curves(lines, "step", "loss")))
+
+    def finish(self, results: dict[str, Any]) -> None:
+        self._record(results)
+        (self.path / _CHECKPOINT).unlink(missing_ok=True)
+
+    def _record(self, results: dict[str, Any] | None) -> None:
+        text = json.dumps({"version": _VERSION, **self._identity, "results": results}, indent=1)
+        self._write(_RECORD, lambda draft: draft.write_text(text + "\n"))
+
+    def _write(self, name: str, write: Callable[[Path], object]) -> None:
+        with replacing(self.path / name) as draft:
+            write(draft)
+            with draft.open("rb+") as file:  # So that a power cut cannot leave an empty one.
+                os.fsync(file.fileno())

@@ -1,0 +1,89 @@
+"""Texts or pairs with their labels, from a table or from Python."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphrt.errors import InputError, sketch
+from graphrt.tables.batch import Batch, match_columns, no_such_columns
+from graphrt.tables.reading import PLAIN, Source, format_of
+from graphrt.tasks.jobs import items_of
+from graphrt.tasks.texts import Item, check_items
+
+
+class Labelled(NamedTuple):
+    items: list[Item]
+    labels: list[str]
+
+
+def read_labelled(
+    data: Any, columns: Sequence[str], label: str, format: str | None, note: Callable[[str], None]
+) -> Labelled:
+    found = Labelled([], [])
+    for batch in _batches(data, columns, format, note):
+        found.items.extend(check_items(items_of(batch)))
+        for index, row in enumerate(batch.rows):
+            if (names := match_columns([label], row)) is None:
+                raise no_such_columns(batch.place(index), [label], row, "--label")
+            found.labels.append(_label(row[names[0]], batch.place(index)))
+    if not found.items:
+        raise InputError(
+            f"{data if isinstance(data, str | os.PathLike) else 'the data'} has no rows"
+        )
+    return found
+
+
+def _batches(
+    data: Any, columns: Sequence[str], format: str | None, note: Callable[[str], None]
+) -> Iterator[Batch]:
+    if isinstance(data, str | os.PathLike):
+        if (format := format or format_of(Path(data))) in PLAIN:
+            raise InputError(f"{data} must be a table with labels: .jsonl, .csv, .tsv or .parquet")
+        yield from Source(existing(data), format, columns, 1024, note).batches()
+        return
+    batch = Batch("row {}")
+    for number, row in enumerate(data if np.iterable(data) else [data]):
+        if not isinstance(row, Mapping):
+            raise InputError(f"the data must be a file or dicts, and row {number} is {sketch(row)}")
+        batch.add(number, dict(row), columns)
+    yield batch
+
+
+def existing(file: str | os.PathLike[str]) -> Path:
+    path = Path(file).expanduser()
+    if path.is_dir() or not (path.exists() or str(file) == "-"):
+        raise InputError(f"there is no file {file}")
+    return path
+
+
+def _label(value: Any, place: str) -> str:
+    value = value.item() if isinstance(value, np.generic) else value
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
+    if not isinstance(value, str | int) or not (text := str(value).strip()):
+        raise InputError(f"{place} has {sketch(value)} as its label; give a name or a whole number")
+    return text
+
+
+def classes_of(labels: Sequence[str]) -> list[str]:
+    names = sorted(
+        set(labels),
+        key=lambda name: (int(name) if re.fullmatch(r"-?[0-9]{1,18}", name) else math.inf, name),
+    )
+    if len(names) < 2:
+        raise InputError(f"every row has the label {names[0]!r}; a classifier needs two or more")
+    if len(names) > max(len(labels) / 2, 100):
+        raise InputError(
+            f"{len(labels):,} rows have {len(names):,} labels; is that the right column?"
+        )
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (other := spellings.setdefault(name.casefold().removesuffix(".0"), name)) != name:
+            raise InputError(f"the labels {other!r} and {name!r} may be one; spell them alike")
+    return names
