@@ -3,11 +3,13 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from fixtures import MODELS
 from servers import serving
+from tokenizers import Tokenizer, decoders, models
 
 import graphrt as rt
 from graphrt.formats.generation import GenerationSettings
@@ -167,11 +169,11 @@ def test_the_commands(model, run):
         assert status == 0, error
         return [json.loads(line) for line in out.split("\n")[:-1]]
 
-    assert results("generate", "-n", 9, stdin=b"the cat\nsat")[0]["text"] == model.generate(
+    assert results("generate", "-n", 9, stdin=b"the cat\r\nsat")[0]["completion"] == model.generate(
         "the cat\nsat", 9
     )
     first, second = (
-        each["text"] for each in results("chat", "-n", 5, stdin="\n".join(TURNS).encode())
+        each["completion"] for each in results("chat", "-n", 5, stdin="\n".join(TURNS).encode())
     )
     said = zip(["user", "assistant", "user"], [TURNS[0], first, TURNS[1]], strict=True)
     assert second == model.chat([{"role": role, "content": text} for role, text in said], 5)
@@ -181,6 +183,27 @@ def test_the_commands(model, run):
     (found,) = results("passkey", "--seed", 1)
     assert 500 < found["prompt_tokens"] < 640 and not found["found"]
     assert results("info")[0]["cache_per_token"] == 2 * 2 * 2 * 16 * 4
+
+
+def test_a_table_keeps_its_columns_and_a_bad_row_is_named(model, run, tmp_path):
+    (tmp_path / "in.csv").write_text("id,text\n7,the cat\n8,\n")
+    assert "line 3 of" in run("perplexity", "-m", LLAMA, "--precision", "f32", "-f", "in.csv")[2]
+    (tmp_path / "in.csv").write_text("id,text\n7,the cat\n")
+    run("generate", "-m", LLAMA, "--precision", "f32", "-f", "in.csv", "-n", 3, "-o", "out.jsonl")
+    row = json.loads((tmp_path / "out.jsonl").read_text())
+    assert (row["id"], row["completion"]) == ("7", model.generate("the cat", 3))
+
+
+def test_a_reply_may_begin_in_bytes_after_a_prompt_that_ends_in_them():
+    backend = Tokenizer(models.BPE({f"<0x{n:02X}>": n for n in range(256)}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    speller = Speller(SimpleNamespace(backend=backend), list("a😀".encode()), [])
+    assert "".join(map(speller.add, "\n😀".encode())) == "\n😀"
+
+
+def test_templates_see_what_transformers_shows_them():
+    template = "{{ tools is none }}{% generation %}{{ messages[0].content }}{% endgeneration %}"
+    assert render(template, "!", {}) == "True!"
 
 
 def test_the_openai_client(model):
@@ -206,6 +229,7 @@ def test_the_openai_client(model):
         assert (last.usage.completion_tokens, chunks[-1].choices[0].finish_reason) == (20, "length")
         for options in (
             {"n": 2},
+            {"functions": [{"name": "f"}]},
             {"top_p": 3},
             {"messages": [{"role": "user", "content": "a " * 999}]},
         ):

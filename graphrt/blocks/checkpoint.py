@@ -146,7 +146,7 @@ class Weights:
             raise ModelError(
                 f"tensor {stored_name} has shape {spell(tensor.shape)} where the model needs "
                 f"{spell(wanted[: len(shape)])}; "
-"check that the weights belong with this config.json"
+                "check that the weights belong with this config.json"
             )
         return tensor
 

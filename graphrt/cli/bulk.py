@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import re
-import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import click
 
 from graphrt.cli.options import Opener, check_suffix, is_stdout
+from graphrt.cli.rows import choose_writer, opened, placing
 from graphrt.cli.texts import Texts
-from graphrt.errors import Error, TruncationWarning
-from graphrt.files import replacing
+from graphrt.errors import TruncationWarning
 from graphrt.progress import progress
 from graphrt.tables.batch import Batch, Row
-from graphrt.tables.writing import WRITERS, JsonWriter, Results, TextWriter, Writer
+from graphrt.tables.writing import Results, TextWriter, Writer
 from graphrt.tasks.jobs import JOBS, items_of
 from graphrt.tasks.model import Model
 
@@ -55,7 +53,7 @@ def run(
     if on_ray and output:
         return _run_on_ray(job, texts, open_model, output)
     return _run_here(
-        job, texts, open_model, output, _choose_writer(output, as_json, job.task == "embed")
+        job, texts, open_model, output, choose_writer(output, as_json, job.task == "embed")
     )
 
 
@@ -76,7 +74,7 @@ def _run_here(
     job: Work, texts: Texts, open_model: Opener, output: Path | None, kind: type[Writer]
 ) -> None:
     with ExitStack() as stack:
-        file = stack.enter_context(_opened(output))
+        file = stack.enter_context(opened(output))
         if texts.rereadable:  # A fault near the top should not wait for a download.
             next(texts.batches(), None)
         model = open_model()
@@ -92,23 +90,6 @@ def _run_here(
             writer.write(batch, results)
 
 
-def _choose_writer(output: Path | None, as_json: bool, vectors: bool) -> type[Writer]:
-    check_suffix(output, *(suffix for suffix in WRITERS if vectors or suffix != ".npy"))
-    kind = WRITERS.get(output.suffix.lower() if output else "")
-    if output and as_json and kind not in (None, JsonWriter):
-        raise click.UsageError(f"--json cannot be written to a {output.suffix} file")
-    return kind or (JsonWriter if as_json else TextWriter)
-
-
-@contextmanager
-def _opened(output: Path | None) -> Iterator[IO[bytes]]:
-    if output is None or is_stdout(output):
-        yield sys.stdout.buffer
-    else:
-        with replacing(output) as draft, draft.open("wb") as file:
-            yield file
-
-
 def _survey(job: Work, model: Model, texts: Texts, writer: Writer) -> int:
     total = 0
     for batch in texts.batches():
@@ -116,7 +97,7 @@ def _survey(job: Work, model: Model, texts: Texts, writer: Writer) -> int:
         total += len(batch.rows)
         for index, row in enumerate(batch.texts):
             if job.doubts and job.doubts(model, row):
-                with _placing(single := batch.only(index)):
+                with placing(single := batch.only(index)):
                     job.compute(model, single)
     return total
 
@@ -126,7 +107,7 @@ def _computed(job: Work, model: Model, texts: Texts, total: int | None, scrolls:
     empty, first_empty = 0, ""
     with progress("rows", scrolls) as report:
         for batch in texts.batches():
-            with warnings.catch_warnings(record=True) as caught, _placing(batch):
+            with warnings.catch_warnings(record=True) as caught, placing(batch):
                 warnings.simplefilter("always", TruncationWarning)
                 results = job.compute(model, batch)
             cut += sum(x.message.cut for x in caught if isinstance(x.message, TruncationWarning))
@@ -141,13 +122,3 @@ def _computed(job: Work, model: Model, texts: Texts, total: int | None, scrolls:
         texts.note(f"{empty:,} of {done:,} rows had an empty text; the first is {first_empty}")
     if cut:
         texts.note(str(TruncationWarning(cut, done, model.max_length)))
-
-
-@contextmanager
-def _placing(batch: Batch) -> Iterator[None]:
-    """A model counts items within a batch; the user needs the line of the file."""
-    try:
-        yield
-    except Error as error:
-        message = re.sub(r"\bitem (\d+)", lambda n: batch.place(int(n[1])), str(error), count=1)
-        raise type(error)(message) from None

@@ -7,19 +7,25 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
-from graphrt.cli.options import Command, Opener, json_option, output_option, with_model, writing
+from graphrt.cli.options import Command, Opener, json_option, output_option, with_model
+from graphrt.cli.rows import choose_writer, opened
 from graphrt.cli.texts import Texts, with_texts
 from graphrt.errors import InputError
 from graphrt.progress import progress
+from graphrt.tables.batch import Batch
+from graphrt.tables.reading import PLAIN
+from graphrt.tables.writing import TextWriter, Writer
 from graphrt.tasks.generation.passkey import puzzle
 from graphrt.tasks.model import Model
 
 _DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_EXAMPLE = {"completion": "", "prompt_tokens": 0, "tokens": 0, "reason": ""}
 # A terminal would obey these, and a model's text is not to be trusted with it.
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
 _sinks_option = click.option(
@@ -52,34 +58,57 @@ def _writer(command: Command) -> click.Command:
     return click.command()(command)
 
 
-def _each(texts: Texts, plain: str) -> Iterator[str]:
-    """`plain` is how to read a file that is not a table."""
+def _each(texts: Texts, plain: str) -> Iterator[Batch]:
+    """Batches of one row. `plain` is how to read a file that is not a table."""
     given = texts.format
     texts.choose("text")
     if texts.file and not given and texts.format == "lines":
         texts.format = plain
     texts.batch_size = 1
-    return (text for batch in texts.batches() for (text,) in batch.texts)
+    return (batch.only(index) for batch in texts.batches() for index in range(len(batch.rows)))
+
+
+@contextmanager
+def _about(row: Batch, texts: Texts) -> Iterator[str]:
+    """Gives the row's text, and names the row in errors if it is one of a table."""
+    try:
+        yield row.texts[0][0]
+    except InputError as error:
+        raise InputError(
+            f"{row.place(0)}: {error}" if texts.format not in PLAIN else str(error)
+        ) from None
+
+
+@contextmanager
+def _replies(texts: Texts, output: Path | None, as_json: bool) -> Iterator[Writer]:
+    kind = choose_writer(output, as_json, vectors=False)
+    with opened(output) as file:
+        writer = kind(file, _EXAMPLE, texts.note)
+        try:
+            for batch in texts.batches() if texts.file and texts.rereadable else ():
+                writer.expect(batch)  # So a bad row is found before any work is lost.
+            yield writer
+        finally:
+            writer.finish()
 
 
 def _write(
-    model: Model, prompt: Any, file: Any, as_json: bool, max_tokens: int, **options: Any
+    model: Model, prompt: Any, row: Batch, writer: Writer, max_tokens: int, **options: Any
 ) -> str:
+    """Plain text is written as it comes."""
     completion = model.generator.complete(prompt, max_tokens or None, **options)
     _ = model.generator.programs.next  # Compiling is not counted in the timings.
-    text, began, first = "", time.perf_counter(), 0.0
+    text, began, first, file = "", time.perf_counter(), 0.0, writer.file
     for piece in completion.pieces:
         text, first = text + piece, first or (time.perf_counter() if completion.tokens else 0)
-        if not as_json:
-            print(
-                piece.translate(_CONTROLS) if file.isatty() else piece,
-                end="",
-                file=file,
-                flush=True,
-            )
-    counts = {"prompt_tokens": completion.prompt_tokens, "tokens": len(completion.tokens)}
-    facts = {"text": text, **counts, "reason": completion.reason}
-    print(json.dumps(facts, ensure_ascii=False) if as_json else "", file=file, flush=True)
+        if isinstance(writer, TextWriter):
+            file.write((piece.translate(_CONTROLS) if file.isatty() else piece).encode())
+            file.flush()
+    if isinstance(writer, TextWriter):
+        writer.show = lambda _: ""
+    facts = text, completion.prompt_tokens, len(completion.tokens), completion.reason
+    writer.expect(row)
+    writer.write(row, {name: [fact] for name, fact in zip(_EXAMPLE, facts, strict=True)})
     rate = (len(completion.tokens) - 1) / (time.perf_counter() - first)
     full = "; the context is full, and --sinks would go on" * (completion.reason == "context")
     click.echo(
@@ -91,30 +120,38 @@ def _write(
 
 
 @_writer
-def generate(open_model: Opener, texts: Texts, output: Path | None, **options: Any) -> None:
+def generate(
+    open_model: Opener, texts: Texts, output: Path | None, as_json: bool, **options: Any
+) -> None:
     """Continue each prompt. A file that is not a table is one prompt."""
-    prompts = _each(texts, "document")
-    with writing(output) as file:
+    rows = _each(texts, "document")
+    with _replies(texts, output, as_json) as writer:
         model = open_model()
-        for prompt in prompts:
-            _write(model, prompt, file, **options)
+        for row in rows:
+            with _about(row, texts) as prompt:
+                _write(model, prompt, row, writer, **options)
 
 
 @_writer
 @click.option("--system", help="A system message.")
 def chat(
-    open_model: Opener, texts: Texts, output: Path | None, system: str | None, **options: Any
+    open_model: Opener,
+    texts: Texts,
+    output: Path | None,
+    as_json: bool,
+    system: str | None,
+    **options: Any,
 ) -> None:
     """Hold a conversation. Each -p, or each line, is a turn."""
     typed = not texts.given and sys.stdin.isatty()
-    turns = _typed() if typed else _each(texts, "lines")
+    rows = _typed() if typed else _each(texts, "lines")
     messages = [] if system is None else [{"role": "system", "content": system}]
-    with writing(output) as file:
+    with _replies(texts, output, as_json) as writer:
         model = open_model()
-        for turn in turns:
-            asked = [*messages, {"role": "user", "content": turn}]
+        for row in rows:
+            asked = [*messages, {"role": "user", "content": row.texts[0][0]}]
             try:
-                reply = _write(model, asked, file, chat=True, **options)
+                reply = _write(model, asked, row, writer, chat=True, **options)
             except InputError as error:
                 if not typed:
                     raise
@@ -123,12 +160,13 @@ def chat(
                 messages = [*asked, {"role": "assistant", "content": reply}]
 
 
-def _typed() -> Iterator[str]:
+def _typed() -> Iterator[Batch]:
     while True:
         click.echo("> ", nl=False, err=True)
         if not (line := sys.stdin.readline()):
             return
-        yield from filter(None, [line.strip()])
+        if turn := line.strip():
+            yield Batch("turn {}", [1], [{"text": turn}], [(turn,)])
 
 
 @click.command()
@@ -142,8 +180,9 @@ def perplexity(
 ) -> None:
     """Measure how surprised a decoder is by each text. A file that is not a table is one text."""
     given, model = _each(texts, "document"), open_model()
-    for text in given:
-        (count, runs), total, done = model.generator.surprises(text, source, sinks), 0.0, 0
+    for row in given:
+        with _about(row, texts) as text:
+            (count, runs), total, done = model.generator.surprises(text, source, sinks), 0.0, 0
         with progress("tokens") as report:
             for run in runs:
                 total += float(run.sum(dtype=float))

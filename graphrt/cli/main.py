@@ -16,7 +16,7 @@ from graphrt.errors import Error
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="graphrt")
 def graphrt() -> None:
-    """Compile BERT-family models for this CPU, and run them."""
+    """Compile encoders and decoders for this CPU, and run or train them."""
 
 
 for command in (

@@ -39,8 +39,9 @@ class GenerationSettings:
         """From the files beside a config.json."""
         own = Settings.read(config.path.with_name("generation_config.json"), optional=True)
         ids = {key: config.values.get(key) for key in ("eos_token_id", "decoder_start_token_id")}
+        given = {key: value for key, value in own.values.items() if value is not None}
         template = {"chat_template": _chat_template(config)}
-        return GenerationSettings.of(Settings(own.path, ids | own.values | template))
+        return GenerationSettings.of(Settings(own.path, ids | given | template))
 
 
 def _chat_template(config: Settings) -> object:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 import orjson
 from fastapi import APIRouter
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import AfterValidator, BaseModel, Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
@@ -21,9 +21,20 @@ from graphrt.serve.service import CLIENT_LEFT, Body, Many, Service, Text, public
 from graphrt.tasks.generation.generator import Completion
 
 router = APIRouter(tags=["OpenAI"])
-Unused = Annotated[float, Field(ge=0, le=0)] | None
-Empty = Annotated[list[Any] | dict[str, Any], Field(max_length=0)] | None
 Step = tuple[int, str, str | None]  # A prompt's number, more of its text, and why that has ended.
+
+
+def _only(*neutral: object) -> AfterValidator:
+    """What is not done is refused, so that it is not silently missing."""
+
+    def check(value: object) -> object:
+        if value is not None and not any(
+            value == x and (value is False) == (x is False) for x in neutral
+        ):
+            raise ValueError("this is not supported")
+        return value
+
+    return AfterValidator(check)
 
 
 class StreamOptions(BaseModel):
@@ -38,19 +49,22 @@ class Generating(Body):
     stop: Text | Annotated[Many[Text], Field(max_length=64)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    # What is not done is refused, so that it is not silently missing.
-    n: Literal[1] | None = None
-    presence_penalty: Unused = None
-    frequency_penalty: Unused = None
-    logit_bias: Empty = None
-    logprobs: Literal[False] | None = None
+    n: Annotated[Any, _only(1)] = None
+    best_of: Annotated[Any, _only(1)] = None
+    top_k: Annotated[Any, _only()] = None
+    min_p: Annotated[Any, _only(0)] = None
+    repetition_penalty: Annotated[Any, _only()] = None
+    presence_penalty: Annotated[Any, _only(0)] = None
+    frequency_penalty: Annotated[Any, _only(0)] = None
+    logit_bias: Annotated[Any, _only({})] = None
+    logprobs: Annotated[Any, _only(False)] = None
 
 
 class Continue(Generating):
     prompt: Text | Many[Text]
     max_tokens: PositiveInt | None = 16
-    echo: Literal[False] | None = None
-    suffix: Literal[""] | None = None
+    echo: Annotated[Any, _only(False)] = None
+    suffix: Annotated[Any, _only("")] = None
 
 
 class Part(BaseModel):
@@ -70,7 +84,8 @@ class Format(BaseModel):
 class Chat(Generating):
     messages: Many[Message]
     max_completion_tokens: PositiveInt | None = None
-    tools: Empty = None
+    tools: Annotated[Any, _only([])] = None
+    functions: Annotated[Any, _only([])] = None
     response_format: Format | None = None
 
 

@@ -94,7 +94,7 @@ class Source:
     def _rows(self, lines: Iterator[str]) -> Iterator[tuple[int, Row]]:
         """A blank row is an empty dict."""
         if self.format == "document":
-            yield 1, {self.columns[0]: "".join(lines)}
+            yield 1, {self.columns[0]: io.StringIO("".join(lines), newline=None).read()}
         elif self.format == "lines":
             for number, line in enumerate(lines, 1):
                 yield number, {self.columns[0]: line.rstrip("\r\n")} if line.strip() else {}

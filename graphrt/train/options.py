@@ -31,7 +31,9 @@ class Options:
         given = {name: value for name, value in given.items() if value is not None}
         if {"epochs", "steps"} <= set(given):
             raise InputError("give epochs or steps, not both")
-        length: dict[str, Any] = {"epochs": None, "steps": None} if {"epochs", "steps"} & set(given) else {}
+        length: dict[str, Any] = (
+            {"epochs": None, "steps": None} if {"epochs", "steps"} & set(given) else {}
+        )
         return Options(**usual | length | given)
 
     def __post_init__(self) -> None:

@@ -103,7 +103,7 @@ def job(
     if min(len(learned), len(held)) < 2:
         raise InputError(
             f"there is too little text: {len(learned)} pairs of passages to learn from, "
-f"and {len(held)} to hold out"
+            f"and {len(held)} to hold out"
         )
     random = np.random.default_rng(0)  # So that runs with any seed are scored alike.
     held_out = [other.example(held, number, random) for number in range(len(held))]

@@ -149,7 +149,11 @@ class Generator:
 
     def _session(self, source: Prompt | None) -> Session:
         if (source is None) == self._reads:
-            needs = "needs the source that its encoder reads" if self._reads else "takes no source"
+            needs = (
+                "needs the source (--source) that its encoder reads"
+                if self._reads
+                else "takes no source"
+            )
             raise InputError(f"{self._blueprint.name} {needs}")
         return Session(self.programs, None if source is None else self._ids(source))
 
@@ -198,6 +202,8 @@ class Generator:
             if len(prompt) > self.context * _LONGEST_TOKEN and not any_length:
                 raise self._too_long(f"{len(prompt):,} characters")
             ids = self._catalogue.tokenizer.whole(prompt, special)
+        elif isinstance(prompt, list | tuple) and any(isinstance(each, str) for each in prompt):
+            raise InputError("give one prompt at a time: a text, or its token ids")
         else:
             array, _ = convert(prompt, "a prompt that is not a text", "i32")
             if array.ndim != 1 or not ((array >= 0) & (array < self.programs.vocabulary)).all():

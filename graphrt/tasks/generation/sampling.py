@@ -34,7 +34,7 @@ class Sampler:
             logits[earlier] = np.where(seen < 0, seen * penalty, seen / penalty)
         if self._temperature < 1e-20:
             return int(logits.argmax())
-        weights = np.exp((logits - logits.max()) / self._temperature)
+        weights = np.exp((logits - logits.max()) * (1 / self._temperature))
         tokens = np.arange(len(weights))
         if 0 < self._usual.top_k < len(weights):
             tokens = np.sort(np.argpartition(weights, -self._usual.top_k)[-self._usual.top_k :])

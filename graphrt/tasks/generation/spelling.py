@@ -17,6 +17,10 @@ class Speller:
         self._decode, self._stops = pipeline.backend.decode, stops
         # Whether a token starts with a space depends on there being one before it.
         self._lead, self._new = list(before[-1:]), list[int]()
+        while self._decode(self._lead).startswith(_UNFINISHED) and len(self._lead) < min(
+            len(before), _MOST_HELD
+        ):
+            self._lead = list(before[-len(self._lead) - 1 :])  # Back to its character's first byte.
         self._held, self.stopped = "", False
 
     def add(self, token: int) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from graphrt.errors import InputError, ModelError, sketch
@@ -27,16 +28,32 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
 def _refuse(message: str) -> NoReturn:
     raise InputError(f"the model's chat template refuses these messages: {message}")
 
 
 @functools.lru_cache(maxsize=8)
 def _compiled(template: str) -> Any:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     return sandbox.from_string(
-        template, {"raise_exception": _refuse, "strftime_now": time.strftime}
+        template,
+        {
+            "raise_exception": _refuse,
+            "strftime_now": time.strftime,
+            "tools": None,
+            "documents": None,
+        },
     )
 
 
