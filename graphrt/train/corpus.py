@@ -39,7 +39,8 @@ def learn_vocabulary(lines: Lines, size: int, splitter: Tokenizer) -> list[str]:
         limit_alphabet=len(alphabet), min_frequency=2, show_progress=False,
     )  # fmt: skip
     learner.train_from_iterator(lines(), trainer)
-    return sorted(learner.get_vocab(), key=learner.token_to_id)
+    numbers: dict[str, int] = learner.get_vocab()
+    return sorted(numbers, key=numbers.__getitem__)
 
 
 class Pair(NamedTuple):
