@@ -10,6 +10,7 @@ from graphrt.graph.op import REGISTRY, Op, is_foreign
 from graphrt.graph.tensor import ancestry
 from graphrt.ops.training import Noise
 from graphrt.passes.differentiate import gradient_terms, total
+from graphrt.passes.precision import round_changing_weights
 from graphrt.runtime.memory import Block
 from graphrt.runtime.pool import Crew
 
@@ -121,14 +122,13 @@ def test_compiled_gradients_match_interpreted():
             np.testing.assert_allclose(found[name], wanted, atol=1e-4, rtol=1e-4, err_msg=name)
 
 
-def test_totals_sum_a_batch_alike_on_any_threads(target):
+@pytest.mark.parametrize("rounds", [False, True])
+def test_totals_sum_a_batch_alike_on_any_threads(target, rounds):
     random, g = np.random.default_rng(0), rt.Graph()
-    shapes = {"table": (9, 275), "w": (61, 275), "bias": (61,), "gain": ()}
+    shapes = {"table": (9, 278), "w": (61, 278), "bias": (61,), "gain": ()}
     p = {
-        name: g.parameter(name, np.float32(random.normal(size=shape) / 9).reshape(shape).copy())
-        if shape
-        else g.parameter(name, np.array(0.5, "f4"))
-        for name, shape in shapes.items()
+        name: g.parameter(name, np.array(random.normal(size=x) / 9, "f4"))
+        for name, x in shapes.items()
     }
     loss = (
         ops.tanh(ops.mul_mat(p["w"], p["table"][g.input("ids", ["n"], "i32")]) + p["bias"])
@@ -137,7 +137,7 @@ def test_totals_sum_a_batch_alike_on_any_threads(target):
     for number, (x, term) in enumerate(gradient_terms(loss, p.values())):
         g.output(x.op.label, total(term, number))
     batch = [{"ids": random.integers(0, 9, n).tolist()} for n in (1, 300, 22)]
-    program, results = rt.compile(g).executable, []
+    program, results = rt.compile(round_changing_weights(g) if rounds else g).executable, []
     for threads in (1, 3):
         results.append({name: np.ones(shape, "f4") for name, shape in shapes.items()})
         program.run(
@@ -148,8 +148,9 @@ def test_totals_sum_a_batch_alike_on_any_threads(target):
         )
     np.testing.assert_equal(*results)
     for name, found in results[0].items():
+        wanted = 1 + sum(rt.interpret(g, **each)[name] for each in batch)
         np.testing.assert_allclose(
-            found, 1 + sum(rt.interpret(g, **each)[name] for each in batch), rtol=1e-4, atol=1e-3
+            found, wanted, atol=(1e-3 if rounds else 2e-5) * abs(wanted).max()
         )
 
 

@@ -33,6 +33,7 @@ def _training(data: str, length: str, rate: str) -> Callable[[Command], click.Co
         click.option("--clip", type=float, help="The gradient's greatest length.  [default: 1]"),
         click.option("--dropout", type=float, help="[default: the config's, or 0.1]"),
         click.option("--seed", type=int, help="[default: 0]"),
+        click.option("--precision", help="auto, f32 or int16.  [default: auto]"),
         click.option("--max-length", type=int, help="In tokens."),
         click.option("--save-every", type=int, default=200, show_default=True, help="Steps."),
         click.option("--builder", metavar="FILE.py", help="Run this file, to define the model."),

@@ -16,6 +16,7 @@ from graphrt.graph.sizes import fixed, product
 from graphrt.ops.encoded import EncodedMulMat
 from graphrt.ops.packed import PackedMulMat, PairedMulMat, word_size
 from graphrt.ops.products import is_routed
+from graphrt.ops.training import RoundedMulMat
 from graphrt.passes.groups import DenseGroup
 from graphrt.simd.kernel import Kernel
 from graphrt.simd.values import Count, Value
@@ -76,13 +77,8 @@ def _panel_count(frame: Frame, group: DenseGroup) -> int:
 def _run(frame: Frame, group: DenseGroup, rows: Rows, panel: Value, leads: Value) -> None:
     op, columns, full = group.product.op, fixed(group.product.shape[-1]), _panel_width(frame, group)
     width = frame.k.min(columns - panel * full, full) if columns % full else full
-    run = (
-        _encoded
-        if isinstance(op, EncodedMulMat)
-        else _packed
-        if isinstance(op, PackedMulMat)
-        else _staged
-    )
+    ways = {EncodedMulMat: _encoded, PackedMulMat: _packed, RoundedMulMat: _rounded}
+    run = next((way for kind, way in ways.items() if isinstance(op, kind)), _staged)
     run(frame, group, Piece(rows, panel * full, width, leads), full)
 
 
@@ -124,6 +120,22 @@ def _staged(frame: Frame, group: DenseGroup, piece: Piece, full: int) -> None:
                 multiply(k, "f32", rows, count, panel, sums)
 
         _sweep(frame, group, piece, panel.vectors, tile)
+
+
+def _rounded(frame: Frame, group: DenseGroup, piece: Piece, full: int) -> None:
+    """f32 weights, rounded to int16 as they are staged."""
+    k, staged = frame.k, Panels(frame, group.product.inputs[0], full, "i16")
+    staged.stage(piece.rows.stack, piece.column, piece.width)
+    with staged.each(0, piece.width, piece.width) as (_, _, panel):
+
+        def tile(rows: Matrix, count: Value, sums: Matrix) -> None:
+            staged.multiply(rows, count, panel, sums, (0, staged.depth))
+            with k.loop(count) as r:
+                for i in k.vectors(piece.width):
+                    sums.row(r)[i] = staged.sum_at(sums.row(r), i, i)
+
+        whole = full // k.target.lanes if isinstance(piece.width, int) else panel.vectors
+        _sweep(frame, group, piece, whole, tile)
 
 
 def _encoded(frame: Frame, group: DenseGroup, piece: Piece, full: int) -> None:

@@ -98,7 +98,7 @@ class Panels:
             if self._steps:
                 with k.loop(0, width, lanes) as offset:
                     columns = Matrix(out.words + offset, out.stride)
-                    self._steps[k.ramp(column + offset)] = _quantise_columns(k, columns, self.depth)
+                    self._steps[k.ramp(column + offset)] = quantise_columns(k, columns, self.depth)
 
     def multiply(
         self, rows: Matrix, count: Count, panel: Panel, out: Matrix, depth: tuple[Count, Count]
@@ -127,7 +127,7 @@ def runs_along_depth(frame: Frame, w: Tensor) -> bool:
     return axis == -1
 
 
-def _quantise_columns(k: Kernel, columns: Matrix, depth: Count) -> Value:
+def quantise_columns(k: Kernel, columns: Matrix, depth: Count) -> Value:
     """Turn one vector of a panel's columns into words of int16, in place; returns their units."""
     lanes = k.ramp(0)
 

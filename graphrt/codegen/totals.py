@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from graphrt.codegen.frame import Frame
-from graphrt.codegen.staging import reserve_matrix
-from graphrt.codegen.tiles import Matrix, Panel, multiply, transpose
+from graphrt.codegen.staging import quantise_columns, reserve_matrix
+from graphrt.codegen.tiles import Matrix, Panel, multiply, sum_type, transpose
 from graphrt.graph.sizes import fixed, product
 from graphrt.graph.tensor import Tensor
+from graphrt.ops.packed import word_size
 from graphrt.ops.training import TotalProduct, TotalRows
 from graphrt.passes.groups import TotalGroup
 from graphrt.simd.kernel import Kernel
@@ -55,43 +56,69 @@ def _rows(frame: Frame, root: Tensor, out: Pointer) -> None:
 
 
 def _product(frame: Frame, root: Tensor, out: Pointer) -> None:
-    k, (height, width), full = frame.k, map(fixed, root.shape), frame.k.target.panel_width
-    a, b = (Matrix(frame.memory[x], fixed(x.shape[1])) for x in root.inputs)
-    depth, tall = frame.batch.total(root.inputs[0].shape[0]), k.target.tile_rows
+    assert isinstance(root.op, TotalProduct)
+    k, (height, width), dtype = frame.k, map(fixed, root.shape), root.op.dtype
+    lanes, full, tall = k.target.lanes, k.target.panel_width, k.target.tile_rows
+    depth, word = frame.batch.total(root.inputs[0].shape[0]), word_size(dtype)
     first, last = (k.min(end * tall, height) for end in frame.share(-(-height // tall)))
-    panels, flipped = (
-        frame.reserve(_DEPTH * _WIDTH),
-        reserve_matrix(frame, _HEIGHT + k.target.lanes, _DEPTH),
-    )
-    square, sums = (
-        reserve_matrix(frame, k.target.lanes, _HEIGHT),
-        reserve_matrix(frame, _HEIGHT, full),
-    )
-
-    def copy(source: Pointer, count: Count, target: Pointer) -> None:
-        for i in k.vectors(count):
-            target.store_whole(i, source[i])
+    a = _Columns(frame, root.inputs[0], _HEIGHT, _HEIGHT, dtype)
+    b = _Columns(frame, root.inputs[1], _WIDTH, full, dtype)
+    flipped = reserve_matrix(frame, _HEIGHT + lanes, _DEPTH)
+    sums = reserve_matrix(frame, _HEIGHT, full)
 
     blocks = (depth + (_DEPTH - 1)) // _DEPTH
     with k.loop(blocks) as block, _runs(k, 0, width, _WIDTH) as (left, across):
         top = block * depth // blocks
         steps = (block + 1) * depth // blocks - top
-        with k.loop(steps) as step, _runs(k, 0, across, full) as (column, count):
-            place = panels + (column * _DEPTH + step * full)
-            for i in k.vectors(full if width % full else 0):
-                place[i] = k.zeros()  # Stale memory might hold slow subnormals.
-            copy(b.row(top + step) + (left + column), count if width % full else full, place)
+        words = (steps + (word - 1)) // word
+        b.stage(top, steps, left, across)
         with _runs(k, first, last, _HEIGHT) as (row, rows):
-            with _runs(k, 0, steps, k.target.lanes) as (step, count):
-                with k.loop(count) as r:
-                    copy(a.row(top + step + r) + row, rows, square.row(r))
+            a.stage(top, steps, row, rows)
+            with _runs(k, 0, words, lanes) as (step, count):
+                square = Matrix(a.panel(0).row(step), _HEIGHT)
                 transpose(k, square, count, rows, Matrix(flipped.words + step, flipped.stride))
             with _runs(k, 0, across, full) as (column, count):
-                panel = Panel(panels + column * _DEPTH, steps, k.target.tile_vectors)
-                multiply(k, "f32", flipped, rows, panel, sums)
+                panel = Panel(b.panel(column).words, words, k.target.tile_vectors)
+                multiply(k, dtype, flipped, rows, panel, sums)
                 with k.loop(rows) as r:
                     for i in k.vectors(count if width % full else full):
-                        out[i + ((row + r) * width + left + column)] += sums.row(r)[i]
+                        share = sums.row(r).cast(sum_type(dtype))[i].to("f32")
+                        if dtype != "f32":
+                            share *= a.units[r] * b.units[i + column]
+                        out[i + ((row + r) * width + left + column)] += share
+
+
+class _Columns:
+    """A block of a batch's matrix, in panels. In int16, each column has a unit of its own."""
+
+    def __init__(self, frame: Frame, x: Tensor, most: int, full: int, dtype: str) -> None:
+        self._k, self._full, self._dtype = frame.k, full, dtype
+        self._source, room = Matrix(frame.memory[x], fixed(x.shape[1])), -(-most // full) * full
+        self._words, self.units = frame.reserve(_DEPTH * room), frame.reserve(room)
+
+    def panel(self, column: Count) -> Matrix:
+        return Matrix(self._words + column * _DEPTH, self._full)
+
+    def stage(self, top: Value, steps: Value, left: Value, across: Value) -> None:
+        k = self._k
+        with _runs(k, 0, across, self._full) as (column, count):
+            panel, start = self.panel(column), self._source.row(top) + (left + column)
+
+            def copy(width: Count) -> None:
+                with k.loop(steps) as step:
+                    for i in k.vectors(0 if isinstance(width, int) else self._full):
+                        panel.row(step)[i] = k.zeros()  # Stale memory might hold slow subnormals.
+                    for i in k.vectors(width):
+                        panel.row(step)[i] = (start + step * self._source.stride)[i]
+
+            with k.when(count.equals(self._full)):
+                copy(self._full)
+            with k.when(count < self._full):
+                copy(count)
+            if self._dtype != "f32":
+                with k.loop(0, count, k.target.lanes) as offset:
+                    vector = Matrix(panel.words + offset, panel.stride)
+                    self.units[k.ramp(column + offset)] = quantise_columns(k, vector, steps)
 
 
 @contextmanager

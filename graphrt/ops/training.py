@@ -12,6 +12,7 @@ from graphrt.graph.sizes import Shape, fixed
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Indexed, Position, Scope
 from graphrt.ops.lookups import ScatterRows
+from graphrt.ops.products import SharedProduct
 
 if TYPE_CHECKING:
     from graphrt.simd.values import Value
@@ -44,6 +45,7 @@ class TotalOf(Total):
 class TotalProduct(Total):
     """`a.T @ b`. The rows of all sequences make one long sum."""
 
+    dtype: str = "f32"  # In i16, each column is rounded as it is staged, a run of rows at a time.
     family = "product"
 
     def infer(self, a: Tensor, b: Tensor) -> Type:
@@ -51,6 +53,17 @@ class TotalProduct(Total):
 
     def reference(self, a: Array, b: Array) -> Any:
         return a.T @ b
+
+
+@op("rounded_mul_mat", version=None)
+class RoundedMulMat(SharedProduct):
+    """Of int16 rows, with f32 weights that change between runs and are rounded as they are read."""
+
+    def infer(self, w: Tensor, x: Tensor) -> Type:
+        return Type((*x.shape[:-1], w.shape[0]), "f32")
+
+    def reference(self, w: Array, x: Array) -> Any:
+        return x.astype(np.float64) @ w.T
 
 
 @op("total_rows", version=None)

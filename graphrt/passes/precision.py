@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from graphrt import ops
 from graphrt.errors import InputError
 from graphrt.graph.graph import Graph
-from graphrt.graph.op import Array
+from graphrt.graph.op import Array, Varies
 from graphrt.graph.sizes import fixed
 from graphrt.graph.sources import constant
 from graphrt.graph.tensor import Tensor
@@ -32,13 +33,16 @@ from graphrt.ops.packed import (
     RowTotal,
     word_size,
 )
-from graphrt.ops.products import has_many_rows
+from graphrt.ops.products import MulMat, has_many_rows
+from graphrt.ops.training import RoundedMulMat, TotalProduct
 from graphrt.passes.encoded import has_constant_weights
 from graphrt.passes.rewrite import Rebuilt, rewrite
 from graphrt.simd.targets import Target
 
 PRECISIONS = ("auto", "f32", "int16", "int8")
 _DEEPEST_INT8 = 2**31 // (255 * 127) - 32  # Past this, a sum of bytes could leave int32.
+# A deeper row is a vocabulary's gradients, most of which would round to nothing.
+_DEEPEST_ROUNDED = 4096
 
 
 class Calibration(NamedTuple):
@@ -86,6 +90,25 @@ def pack_weights(
         # a channel's usual value goes round the integer product, in f32. Balance: see below.
         mean, factors = constant("mean", seen.mean)(), factors * _balance(w, seen)
         return integer(w / factors, x * factors + -mean * factors, target) + ops.mul_mat(w, mean)
+
+    return rewrite(graph, rule)
+
+
+def round_changing_weights(graph: Graph) -> Graph:
+    """Have a training step's products with its parameters, and for their gradients, use int16."""
+
+    def rule(node: Tensor, new: Rebuilt) -> Tensor | None:
+        if isinstance(node.op, TotalProduct):
+            return replace(node.op, dtype="i16")(*(new[x] for x in node.inputs))
+        if not isinstance(node.op, MulMat):
+            return None
+        w, x = (new[operand] for operand in node.inputs)
+        if (w.ndim, w.varies, x.varies) != (2, Varies.BY_RUN, Varies.BY_SEQUENCE):
+            return None
+        if (depth := fixed(x.shape[-1])) % 2 or depth > _DEEPEST_ROUNDED:
+            return None
+        step = _step(x, int16_lengths(depth)[0], 32766)
+        return RoundedMulMat()(w, Quantize("i16")(x, 1 / step)) * step
 
     return rewrite(graph, rule)
 

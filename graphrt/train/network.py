@@ -24,6 +24,7 @@ from graphrt.ops.numbers import ARRAY_LABEL
 from graphrt.ops.stored import leaves
 from graphrt.passes.differentiate import gradient_terms, total
 from graphrt.passes.dropout import add_dropout
+from graphrt.passes.precision import resolve_precision, round_changing_weights
 from graphrt.passes.prune import prune_rows
 from graphrt.passes.simplify import tidy
 from graphrt.runtime.chunks import chunks
@@ -126,7 +127,7 @@ class Network:
 
     @cached_property
     def _scoring(self) -> Executable:
-        return self._loader.load(self._graph)
+        return self._loader.load(self._graph, "training scores")
 
     @cached_property
     def _learning(self) -> tuple[Executable, dict[str, Block]]:
@@ -148,7 +149,9 @@ class Network:
             assert isinstance(x.op, Parameter)
             graph.outputs[name := f"{x.op.label} {number}"] = total(term, number)
             totals[name] = Block.of(self.optimiser.gradients[x.op.label])
-        return self._loader.load(graph), totals
+        if resolve_precision(self._options.precision, self._loader.target) == "int16":
+            graph = round_changing_weights(graph)
+        return self._loader.load(graph, "training step"), totals
 
     def _run(
         self,

@@ -45,7 +45,9 @@ class AdamW:
         self._decays = np.repeat(
             [options.weight_decay * (len(x) > 1) for x in shapes.values()], counts
         ).astype(np.float32)
-        self._measure, self._update = loader.load(_measuring()), loader.load(_updating())
+        self._measure, self._update = (
+            loader.load(x, "optimiser") for x in (_measuring(), _updating())
+        )
 
     def step(self, rate: float) -> float:
         """Use the gradients and clear them. Gives their length, and stops if that is not finite."""

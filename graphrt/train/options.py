@@ -23,6 +23,7 @@ class Options:
     clip: float = 1.0  # The longest that the gradient may be; 0 for any length.
     dropout: float | None = None  # In place of the config's.
     seed: int = 0
+    precision: str = "auto"  # Of the large products.
 
     @staticmethod
     def of(given: dict[str, Any], **usual: Any) -> Options:
@@ -40,6 +41,8 @@ class Options:
         check_count(self.batch_size, "batch_size")
         if self.steps is not None:
             check_count(self.steps, "steps")
+        if self.precision not in ("auto", "f32", "int16"):
+            raise InputError(f"precision must be auto, f32 or int16, not {self.precision!r}")
         if not isinstance(self.seed, int) or self.seed < 0:
             raise InputError(f"seed must be a whole number of at least 0, not {self.seed!r}")
         for name in ("lr", "epochs", "warmup", "weight_decay", "clip", "dropout"):
