@@ -10,7 +10,7 @@ TITLES = {
     "products": "Products", "rows": "Along the last axis", "reductions": "Reductions",
     "views": "Views", "lookups": "Lookups", "numbers": "Numbers", "arithmetic": "Arithmetic",
     "functions": "Functions", "layers": "Layers", "multihead": "Attention",
-    "positions": "Positions",
+    "positions": "Positions", "rope": "Rotary positions", "ranks": "Choosing", "stored": "Weights",
 }  # fmt: skip
 OPENING = """\
 # Ops and blocks

@@ -79,7 +79,7 @@ def test_code_in_a_models_folder_is_never_run(folder):
         ("return x * cfg.gain", "does not set gain"),
         ("return w.embeddings.wieght[text.ids]", "no tensor embeddings.wieght"),
         ("text.maxlength = 3", "AttributeError"),
-        ("return blocks.attention(x, x, x, 1, bias=blocks.alibi(4))", "of 1 heads' scores"),
+        ("return blocks.attention(x, x, x, 1, bias=blocks.alibi(4))", "of the scores of"),
         ("return x.T", "AttributeError"),
         ("return x.named('a') * 2 + (-x).named('a')", "two tensors are named 'a'"),
         ("return x[0]", r"must return f32\[n, width\], not f32\[40\]"),

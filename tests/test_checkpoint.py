@@ -58,7 +58,7 @@ def test_tensors_are_read_only_views_of_what_was_saved(name, dtype):
 
 
 def test_bf16_comes_as_its_bits():
-    array, dtype, _ = Tensors.read(MODELS / "bert-bf16")["embeddings.LayerNorm.weight"]
+    array, dtype, *_ = Tensors.read(MODELS / "bert-bf16")["embeddings.LayerNorm.weight"]
     assert (dtype, array.dtype) == ("bf16", np.uint16)
     assert (array.astype(np.uint32) << 16).view(np.float32).mean() == pytest.approx(1, abs=0.2)
 

@@ -39,7 +39,7 @@ def test_embed_reads_files_as_people_save_them_and_writes_each_form(run, tmp_pat
 def test_info_and_graph(run):
     facts = json.loads(run("info", *MODEL, "--json")[1])
     assert (facts["architecture"], facts["labels"]) == ("distilbert", CLASSIFIER.labels)
-    assert f"max_length    {CLASSIFIER.max_length}\n" in run("info", *MODEL)[1]
+    assert f"max_length      {CLASSIFIER.max_length}\n" in run("info", *MODEL)[1]
     text = run("graph", *MODEL, "--entry", "encode")[1]
     assert text.count(" = soft_max(") == 2 and "'distilbert.embeddings.LayerNorm.bias'" in text
     assert "pre_classifier" not in text and "pre_classifier" in run("graph", *MODEL)[1]
