@@ -1,5 +1,6 @@
 """Pre-training and fine-tuning, from their data to the folder that they write."""
 
+import copy
 import json
 import os
 
@@ -10,6 +11,7 @@ from training_jobs import BERT, CORPUS, FIXTURES, LOSSES, REFERENCE_JOBS, ROWS, 
 
 import graphrt as rt
 from graphrt.train import pretraining
+from graphrt.train.folder import Folder
 from graphrt.train.network import Network
 
 FAMILIES = sorted(x.name for x in FIXTURES.glob("families/*.fill_mask"))
@@ -50,12 +52,17 @@ def test_a_users_builder_is_pretrained_from_the_command_line(run, tmp_path):
 
 
 def test_a_run_stopped_at_any_write_resumes_to_the_same_bits(tmp_path, monkeypatch):
-    def train(folder, threads):
-        options = {"steps": 6, "save_every": 2, "threads": threads, "progress": False}
-        rt.pretrain(CORPUS, tmp_path / folder, **TINY, **options)
-        return (tmp_path / folder / "model.safetensors").read_bytes()
+    job = pretraining.job(CORPUS, **TINY, steps=6, threads=1)
+    optimiser, replace, left = job.network.optimiser, os.replace, 0
+    first = copy.deepcopy(optimiser.state)
 
-    wanted, replace, left = train("whole", 1), os.replace, 0
+    def train(folder):
+        """As a new process would, without compiling again."""
+        for kind, tensors in first.items():
+            for name, array in tensors.items():
+                optimiser.state[kind][name][...] = array
+        optimiser.steps = 0
+        job.run(tmp_path / folder, 2, False)
 
     def failing(source, target):
         nonlocal left
@@ -64,12 +71,15 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_bits(tmp_path, monkeypat
         replace(source, target)
 
     monkeypatch.setattr(os, "replace", failing)
-    for writes in (0, 2, 4, 5, 6, 6):
+    for writes in (0, 2, 4, 5, 6, 7):
         left = writes
         with pytest.raises(KeyboardInterrupt):
-            train("stopped", 2)
+            train("stopped")
     left = 99
-    assert train("stopped", 2) == wanted
+    train("whole")
+    assert (tmp_path / "stopped/checkpoint.npz").exists()
+    rt.pretrain(CORPUS, tmp_path / "stopped", **TINY, steps=6, threads=2)
+    assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
     assert [each["step"] for each in log_of(tmp_path / "stopped")] == [1, 2, 3, 4, 5, 6]
     with pytest.raises(rt.InputError, match="differs in its steps"):
         rt.pretrain(CORPUS, tmp_path / "stopped", **TINY, steps=7)
@@ -111,6 +121,10 @@ def test_masks_and_next_sentences_come_in_berts_shares():
         ("finetune", "text,label\na,1\nb,1\n", "two or more"),
         ("finetune", "text,label\na,1\nb,\n", "as its label"),
         ("finetune", "text,label\na,Yes\nb,yes\n", "spell them alike"),
+        ("finetune", "text,label\na,1\nb,0.5\n", "as its label"),
+        ("finetune", "text,label\na,1\nb,0\nc,NA\n", "looks missing"),
+        ("finetune --label text", "text\na\nb\n", "both the texts"),
+        ("pretrain", "a b\t1\nc d\t0\n" * 9, "looks like labels"),
         ("finetune --lr 0", "text,label\na,1\nb,2\n", "lr must be"),
         ("pretrain", " \n\n", "has no text"),
         ("pretrain", "Hello there.\n", "too little text"),
@@ -132,3 +146,9 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
     with pytest.raises(rt.InputError, match="already holds other files"):
         rt.finetune(BERT, ROWS, tmp_path)
     assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [("config.json", "mine")]
+
+
+def test_a_run_that_saved_nothing_may_be_changed(tmp_path):
+    Folder(tmp_path, {"lr": 1e30}).begin({"config.json": b"{}"})
+    Folder(tmp_path, {"lr": 1e-4}).begin({})
+    assert json.loads((tmp_path / "training.json").read_text())["lr"] == 1e-4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import NamedTuple
 
 from graphrt import ops
 from graphrt.graph.graph import Graph
@@ -17,7 +18,14 @@ from graphrt.ops.training import Noise
 from graphrt.passes.rewrite import Rebuilt, rewrite
 
 
-def add_dropout(graph: Graph, seed: Tensor, hidden: float, attention: float, head: str) -> Graph:
+class Rates(NamedTuple):
+    embeddings: float
+    branches: float
+    attention: float
+    head: float
+
+
+def add_dropout(graph: Graph, seed: Tensor, given: Rates, head: str) -> Graph:
     """On the embeddings, each branch as it joins the residual stream, and attention's weights.
 
     The product that is named `head` has its input dropped too.
@@ -25,17 +33,17 @@ def add_dropout(graph: Graph, seed: Tensor, hidden: float, attention: float, hea
     rates, sites = dict[Tensor, float](), itertools.count()
     for node in graph.nodes():
         if "embeddings" in node.names:
-            rates[node] = hidden
+            rates[node] = given.embeddings
         if isinstance(node.op, SoftMax) and sum(isinstance(x, Size) for x in node.shape) > 1:
-            rates[node] = attention
+            rates[node] = given.attention
         if head in node.names and (product := _product_of(node)) is not None:
-            rates[product.inputs[1]] = hidden
+            rates[product.inputs[1]] = given.head
         for branch, stream in itertools.permutations(
             node.inputs if isinstance(node.op, Add) else (), 2
         ):
             joins = stream.varies is Varies.BY_SEQUENCE and stream.shape == branch.shape
             if joins and _product_of(branch) is not None and stream in set(ancestry([branch])):
-                rates[branch] = hidden
+                rates[branch] = given.branches
 
     def rule(node: Tensor, new: Rebuilt) -> Tensor | None:
         if not (rate := rates.get(node)):

@@ -19,7 +19,7 @@ from graphrt.train.network import Example
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 _MASKED, _HIDDEN, _RANDOM = 0.15, 0.8, 0.1
-_ALPHABET, _LINES_AT_ONCE = 1000, 1024
+_ALPHABET, _LINES_AT_ONCE, _FEW_LABELS = 1000, 1024, 20
 Lines = Callable[[], Iterable[str]]  # They are read more than once.
 
 
@@ -135,10 +135,11 @@ class Corpus:
 
 def is_paired(lines: Lines, name: str, asked: bool | None) -> bool:
     """Whether each line is two sentences with a tab between. Tabs on most lines must be on all."""
-    count, odd = 0, list[int]()
+    count, odd, endings = 0, list[int](), set[str]()
     for number, line in enumerate(lines(), 1):
         if line.strip():
             count += 1
+            endings.update([line.rpartition("\t")[2]] * (len(endings) <= _FEW_LABELS))
             odd += [number] * (line.count("\t") != 1 or not all(map(str.strip, line.split("\t"))))
     if not count:
         raise InputError(f"{name} has no text")
@@ -148,4 +149,6 @@ def is_paired(lines: Lines, name: str, asked: bool | None) -> bool:
             f"line {odd[0]} of {name} is not two texts with one tab between; "
             "if the corpus is plain text, give --no-pairs"
         )
+    if paired and asked is None and len(endings) <= min(_FEW_LABELS, count / 4):
+        raise InputError(f"the second column of {name} looks like labels; if not, give --pairs")
     return paired

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graphrt.blocks.checkpoint import Config
-from graphrt.errors import InputError, TruncationWarning
+from graphrt.errors import InputError, ModelError, TruncationWarning
 from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.hub import locate
 from graphrt.formats.settings import Settings
@@ -70,8 +70,10 @@ def job(
         Options.of(given, lr=5e-5, epochs=3),
         [columns] if isinstance(columns, str) else columns,
     )
-    if len(columns) not in (1, 2):
+    if not isinstance(columns, Sequence) or len(columns) not in (1, 2):
         raise InputError("give one column of texts, or two for pairs")
+    if label in columns:
+        raise InputError(f"the column {label!r} cannot hold both the texts and the labels")
     rows, held = (
         Labelled([], [])
         if each is None and optional
@@ -90,6 +92,12 @@ def job(
         architecture = find_architecture(
             cfg := Config(settings), None if builder is None else run_builder_file(builder)
         )
+    if (pipeline := read_pipeline(settings)).lowers != checkpoint.pipeline().lowers:
+        raise ModelError(
+            f"{model} lower-cases texts outside its tokenizer, which a classifier's "
+            "folder cannot record; lower-case the data, and remove do_lower_case "
+            "from a copy's sentence_bert_config.json"
+        )
     kept = {name: checkpoint.tensors[name] for name in checkpoint.tensors if _is_kept(name)}
     network = Network(cfg, architecture, kept, ["classify"], options, threads)
     if (count := network.classes["classify"]) != len(numbers):
@@ -97,7 +105,7 @@ def job(
             f"the head gives {count} logits for {len(numbers)} labels; see @builder.sizes"
         )
     length = choose_length(str(model), checkpoint.max_length, network.positions, max_length)
-    tokenizer = Tokenizer(read_pipeline(settings), length)
+    tokenizer = Tokenizer(pipeline, length)
     examples, held_out = (_examples(each, tokenizer, numbers) for each in (rows, held))
 
     config = {key: x for key, x in settings.values.items() if key != "num_labels"}

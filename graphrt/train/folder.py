@@ -20,6 +20,7 @@ from graphrt.graph.op import Array
 from graphrt.train.optimiser import AdamW
 
 _RECORD, _CHECKPOINT, _VERSION = "training.json", "checkpoint.npz", 1
+_MODEL = "model.safetensors"
 _DRAFT = re.compile(r"\..+\.[0-9a-f]{12}")
 Log = list[dict[str, float]]
 
@@ -38,6 +39,8 @@ class Folder:
             raise InputError(f"{self.path} already holds other files; choose a new folder")
         if record.get("version", _VERSION) != _VERSION:
             raise ModelError(f"{self.path} was written by a later graphrt; upgrade it")
+        if not any((self.path / name).exists() for name in (_CHECKPOINT, _MODEL)):
+            record = {}  # Nothing was saved, so nothing can be lost.
         if changed := [
             key for key in identity if record and record.get(key) != self._identity[key]
         ]:
@@ -85,9 +88,7 @@ class Folder:
 
         if optimiser:
             self._write(_CHECKPOINT, checkpoint)
-        self._write(
-            "model.safetensors", lambda draft: draft.write_bytes(save(model, {"format": "pt"}))
-        )
+        self._write(_MODEL, lambda draft: draft.write_bytes(save(model, {"format": "pt"})))
         self._write(
             "log.jsonl", lambda draft: draft.write_text("".join(f"{json.dumps(x)}\n" for x in log))
         )

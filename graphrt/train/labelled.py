@@ -17,6 +17,9 @@ from graphrt.tables.reading import PLAIN, Source, format_of
 from graphrt.tasks.jobs import items_of
 from graphrt.tasks.texts import Item, check_items
 
+_FRACTION, _WHOLE = re.compile(r"-?\d*[.,]0*[1-9]\d*"), re.compile(r"-?[0-9]{1,18}(\.0)?")
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none"}
+
 
 class Labelled(NamedTuple):
     items: list[Item]
@@ -66,7 +69,8 @@ def existing(file: str | os.PathLike[str]) -> Path:
 def _label(value: Any, place: str) -> str:
     value = value.item() if isinstance(value, np.generic) else value
     value = int(value) if isinstance(value, float) and value.is_integer() else value
-    if not isinstance(value, str | int) or not (text := str(value).strip()):
+    text = str(value).strip() if isinstance(value, str | int) else ""
+    if not text or _FRACTION.fullmatch(text):
         raise InputError(f"{place} has {sketch(value)} as its label; give a name or a whole number")
     return text
 
@@ -74,8 +78,11 @@ def _label(value: Any, place: str) -> str:
 def classes_of(labels: Sequence[str]) -> list[str]:
     names = sorted(
         set(labels),
-        key=lambda name: (int(name) if re.fullmatch(r"-?[0-9]{1,18}", name) else math.inf, name),
+        key=lambda name: (float(name) if _WHOLE.fullmatch(name) else math.inf, name),
     )
+    words = [name for name in names if not _WHOLE.fullmatch(name)]
+    if words and words != names and _MISSING.issuperset(map(str.casefold, words)):
+        raise InputError(f"among numbers, the label {words[0]!r} looks missing; remove those rows")
     if len(names) < 2:
         raise InputError(f"every row has the label {names[0]!r}; a classifier needs two or more")
     if len(names) > max(len(labels) / 2, 100):

@@ -23,7 +23,7 @@ from graphrt.models.builder import Architecture, Tokens
 from graphrt.ops.numbers import ARRAY_LABEL
 from graphrt.ops.stored import leaves
 from graphrt.passes.differentiate import gradient_terms, total
-from graphrt.passes.dropout import add_dropout
+from graphrt.passes.dropout import Rates, add_dropout
 from graphrt.passes.precision import resolve_precision, round_changing_weights
 from graphrt.passes.prune import prune_rows
 from graphrt.passes.simplify import tidy
@@ -60,7 +60,7 @@ class Network:
     ) -> None:
         if architecture.decodes:
             raise ModelError(f"{cfg.model_type} is a decoder, and only encoders can be trained")
-        self.tasks, self._cfg, self._options = tasks, cfg, options
+        self.tasks, self._rates, self._options = tasks, _rates(cfg, options.dropout), options
         self._loader, graph = Loader.of("f32", threads), Graph()
         fresh = Fresh(cfg, architecture, options.seed, whole=not tensors)
         w = Weights(tensors, fresh)
@@ -127,19 +127,13 @@ class Network:
 
     @cached_property
     def _scoring(self) -> Executable:
-        return self._loader.load(self._graph, "training scores")
+        return self._loader.load(self._graph)
 
     @cached_property
     def _learning(self) -> tuple[Executable, dict[str, Block]]:
-        graph, cfg, rate = (
-            self._graph.with_outputs(self._graph.outputs),
-            self._cfg,
-            self._options.dropout,
-        )
-        hidden = cfg.get("hidden_dropout_prob", cfg.get("dropout", cfg.get("mlp_dropout", 0.1)))
-        attention = cfg.get("attention_probs_dropout_prob", cfg.get("attention_dropout", 0.1))
-        rates = (hidden, attention) if rate is None else (rate, rate)
-        graph = prune_rows(tidy(add_dropout(graph, graph.input("seed", (), "i32"), *rates, LOGITS)))
+        graph = self._graph.with_outputs(self._graph.outputs)
+        graph = add_dropout(graph, graph.input("seed", (), "i32"), self._rates, LOGITS)
+        graph = prune_rows(tidy(graph))
         loss = sum(
             (_loss(graph.outputs[task]) * graph.input(f"{task}.share", ()) for task in self.tasks),
             ops.cont(0.0),
@@ -151,7 +145,7 @@ class Network:
             totals[name] = Block.of(self.optimiser.gradients[x.op.label])
         if resolve_precision(self._options.precision, self._loader.target) == "int16":
             graph = round_changing_weights(graph)
-        return self._loader.load(graph, "training step"), totals
+        return self._loader.load(graph), totals
 
     def _run(
         self,
@@ -168,6 +162,26 @@ class Network:
                 sums[task] += rows.reshape(-1, 2).sum(axis=0, dtype=np.float64)
         counts = {task: sum(len(each[task]) for each in batch) for task in self.tasks}
         return {task: Score(*(sums[task] / counts[task]).tolist()) for task in self.tasks}
+
+
+def _rates(cfg: Config, everywhere: float | None) -> Rates:
+    """Of dropout, under each family's names for them."""
+
+    def rate(usual: float, *keys: str) -> float:
+        for key in keys if everywhere is None else ():
+            if (value := cfg.get(key, -1.0)) != -1:
+                if not 0 <= value < 1:
+                    raise ModelError(f"the config's {key} must be from 0 to under 1, not {value}")
+                return float(value)
+        return usual if everywhere is None else everywhere
+
+    hidden = rate(0.1, "hidden_dropout_prob", "dropout", "mlp_dropout")
+    return Rates(
+        rate(hidden, "embedding_dropout"),
+        hidden,
+        rate(0.1, "attention_probs_dropout_prob", "attention_dropout"),
+        rate(hidden, "classifier_dropout", "classifier_dropout_prob", "seq_classif_dropout"),
+    )
 
 
 def _rows(graph: Graph, hidden: Tensor, task: str) -> Tensor:

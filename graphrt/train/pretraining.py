@@ -172,7 +172,7 @@ def _settings(
     for key in ("id2label", "label2id", "num_labels", "torch_dtype", "_name_or_path"):
         values.pop(key, None)
     values |= {alias: values[key] for alias, key in aliases.items()} | {"dtype": "float32"}
-    values["type_vocab_size"] = max(values.get("type_vocab_size", 2), 2)
+    values["type_vocab_size"] = max(settings.get("type_vocab_size", int, 2), 2)
     values.setdefault("layer_norm_eps", 1e-12)
     if values["model_type"] in ("albert", "electra"):
         values.setdefault("embedding_size", width)

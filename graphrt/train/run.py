@@ -103,7 +103,8 @@ class Job:
                 if not np.isfinite([*entry.values(), *(held_out.values() if saves else ())]).all():
                     kept = f"{folder.path} keeps step {saved:,}" if saved else "nothing was saved"
                     raise ModelError(
-                        f"the loss is not finite at step {step + 1:,}, and {kept}; try a lower lr"
+                        f"the loss is not finite at step {step + 1:,}, and {kept}; "
+                        "try a lower lr" + " in a new folder" * bool(saved)
                     )
                 if saves:
                     optimiser = network.optimiser if (saved := len(log)) < steps else None
