@@ -125,6 +125,8 @@ def test_masks_and_next_sentences_come_in_berts_shares():
         ("finetune", "text,label\na,1\nb,0\nc,NA\n", "looks missing"),
         ("finetune --label text", "text\na\nb\n", "both the texts"),
         ("pretrain", "a b\t1\nc d\t0\n" * 9, "looks like labels"),
+        ("finetune", "text,label\na,yes.\nb,yes\n", "spell them alike"),
+        ("finetune", "text,label\n,1\n,2\n", "every text is empty"),
         ("finetune --lr 0", "text,label\na,1\nb,2\n", "lr must be"),
         ("pretrain", " \n\n", "has no text"),
         ("pretrain", "Hello there.\n", "too little text"),

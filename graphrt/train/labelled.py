@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,10 @@ def read_labelled(
         raise InputError(
             f"{data if isinstance(data, str | os.PathLike) else 'the data'} has no rows"
         )
+    if (empty := sum(not "".join(item).strip() for item in found.items)) == len(found.items):
+        raise InputError("every text is empty; is that the right column?")
+    if empty:
+        note(f"{empty:,} of {len(found.items):,} rows have an empty text")
     return found
 
 
@@ -91,6 +96,7 @@ def classes_of(labels: Sequence[str]) -> list[str]:
         )
     spellings: dict[str, str] = {}
     for name in names:
-        if (other := spellings.setdefault(name.casefold().removesuffix(".0"), name)) != name:
+        plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
+        if (other := spellings.setdefault(plain, name)) != name:
             raise InputError(f"the labels {other!r} and {name!r} may be one; spell them alike")
     return names
