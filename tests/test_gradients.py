@@ -122,10 +122,10 @@ def test_compiled_gradients_match_interpreted():
             np.testing.assert_allclose(found[name], wanted, atol=1e-4, rtol=1e-4, err_msg=name)
 
 
-@pytest.mark.parametrize("rounds", [False, True])
-def test_totals_sum_a_batch_alike_on_any_threads(target, rounds):
+@pytest.mark.parametrize(("rounds", "width"), [(False, 384), (True, 278)])
+def test_totals_sum_a_batch_alike_on_any_threads(target, rounds, width):
     random, g = np.random.default_rng(0), rt.Graph()
-    shapes = {"table": (9, 278), "w": (61, 278), "bias": (61,), "gain": ()}
+    shapes = {"table": (9, width), "w": (61, width), "bias": (61,), "gain": ()}
     p = {
         name: g.parameter(name, np.array(random.normal(size=x) / 9, "f4"))
         for name, x in shapes.items()
