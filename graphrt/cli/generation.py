@@ -84,6 +84,8 @@ def _replies(texts: Texts, output: Path | None, as_json: bool) -> Iterator[Write
     kind = choose_writer(output, as_json, vectors=False)
     with opened(output) as file:
         writer = kind(file, _EXAMPLE, texts.note)
+        if isinstance(writer, TextWriter):
+            writer.show = lambda _: ""  # The text has been streamed; only its line end is left.
         try:
             for batch in texts.batches() if texts.file and texts.rereadable else ():
                 writer.expect(batch)  # So a bad row is found before any work is lost.
@@ -104,8 +106,6 @@ def _write(
         if isinstance(writer, TextWriter):
             file.write((piece.translate(_CONTROLS) if file.isatty() else piece).encode())
             file.flush()
-    if isinstance(writer, TextWriter):
-        writer.show = lambda _: ""
     facts = text, completion.prompt_tokens, len(completion.tokens), completion.reason
     writer.expect(row)
     writer.write(row, {name: [fact] for name, fact in zip(_EXAMPLE, facts, strict=True)})

@@ -66,20 +66,15 @@ def job(
     threads: int | None = None,
     **given: Any,
 ) -> Job:
-    options, columns = (
-        Options.of(given, lr=5e-5, epochs=3),
-        [columns] if isinstance(columns, str) else columns,
-    )
+    options = Options.of(given, lr=5e-5, epochs=3)
+    columns = [columns] if isinstance(columns, str) else columns
     if not isinstance(columns, Sequence) or len(columns) not in (1, 2):
         raise InputError("give one column of texts, or two for pairs")
     if label in columns:
         raise InputError(f"the column {label!r} cannot hold both the texts and the labels")
-    rows, held = (
-        Labelled([], [])
-        if each is None and optional
-        else read_labelled(each, columns, label, input_format, warnings.warn)
-        for each, optional in ((data, False), (validation, True))
-    )
+    how = (columns, label, input_format, warnings.warn)
+    rows = read_labelled(data, *how)
+    held = Labelled([], []) if validation is None else read_labelled(validation, *how)
     numbers = {name: number for number, name in enumerate(classes_of(rows.labels))}
     if unseen := set(held.labels) - set(numbers):
         raise InputError(f"the validation data has a label, {min(unseen)!r}, that no other row has")
@@ -92,7 +87,8 @@ def job(
         architecture = find_architecture(
             cfg := Config(settings), None if builder is None else run_builder_file(builder)
         )
-    if (pipeline := read_pipeline(settings)).lowers != checkpoint.pipeline().lowers:
+    pipeline = read_pipeline(settings)
+    if checkpoint.sentence.lower_case and not pipeline.lowers:
         raise ModelError(
             f"{model} lower-cases texts outside its tokenizer, which a classifier's "
             "folder cannot record; lower-case the data, and remove do_lower_case "
