@@ -11,6 +11,7 @@ from graphrt.errors import (
     TruncationWarning,
 )
 from graphrt.explain import inspect
+from graphrt.exporting import export
 from graphrt.graph.graph import Graph
 from graphrt.graph.interpreter import interpret
 from graphrt.graph.op import Type, op
@@ -33,6 +34,6 @@ __all__ = [
     "Answer", "Classification", "Config", "Context", "ContextWarning", "Elementwise", "Entity",
     "Error", "Filling", "Graph", "GraphError", "InputError", "Model", "ModelError", "Program",
     "Ranked", "RowOp", "Tensor", "Tokens", "TruncationWarning", "Type", "Weights", "architecture",
-    "blocks", "compile", "convert", "finetune", "inspect", "interpret", "load", "op", "ops",
-    "pretrain",
+    "blocks", "compile", "convert", "export", "finetune", "inspect", "interpret", "load", "op",
+    "ops", "pretrain",
 ]  # fmt: skip

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,3 +51,16 @@ def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def updating(folder: Path) -> Iterator[Path]:
+    """An empty draft to fill. Its files then replace those of their names in `folder`."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".draft", dir=folder) as draft:
+            yield Path(draft)
+            for file in list(Path(draft).iterdir()):
+                file.replace(folder / file.name)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror or error}") from None

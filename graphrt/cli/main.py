@@ -21,7 +21,7 @@ def graphrt() -> None:
 
 for command in (
     *tasks.COMMANDS, *generation.COMMANDS, inspect.info, inspect.graph, inspect.profile,
-    inspect.check, shipping.convert, serve.serve, *training.COMMANDS, cache.cache,
+    inspect.check, shipping.convert, shipping.export, serve.serve, *training.COMMANDS, cache.cache,
 ):  # fmt: skip
     graphrt.add_command(command)
 

@@ -15,6 +15,7 @@ from typing import Any, TextIO
 import click
 
 from graphrt.files import replacing
+from graphrt.formats.sentence import POOLING_MODES
 from graphrt.passes.precision import PRECISIONS
 from graphrt.tables.reading import BY_SUFFIX, UNREAD
 from graphrt.tasks.model import Model, load
@@ -88,6 +89,23 @@ def with_model(default: str | None = None, many: bool = False) -> Callable[[Comm
         return run
 
     return decorate
+
+
+def with_embedding_options(command: Command) -> Command:
+    """Adds the options of `Model.embed`, and hands the command them as `embedding`."""
+
+    @click.option("--pooling", type=click.Choice(POOLING_MODES), help="[default: the model's]")
+    @click.option("--normalize/--no-normalize", default=None, help="[default: the model's]")
+    @click.option("--prefix", "prompt", help="Put this before each text.")
+    @click.option("--prompt-name", help="Put the model's prompt of this name before each text.")
+    @click.option("--dimensions", type=int, help="Keep this many, before normalising.")
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        names = ("pooling", "normalize", "prompt", "prompt_name", "dimensions")
+        embedding = {name: options.pop(name) for name in names}
+        command(embedding=embedding, **options)
+
+    return run
 
 
 def check_output(output: Path | None, source: str | Path | None) -> None:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
 from graphrt import shipping
-from graphrt.cli.options import Opener, json_option, with_model
+from graphrt.cli.options import Opener, json_option, with_embedding_options, with_model
+from graphrt.exporting import DEFAULT_NAME
 from graphrt.progress import progress
 from graphrt.shipping.types import TYPES
+from graphrt.simd.targets import TARGETS
 
 
 @click.command()
@@ -41,3 +44,40 @@ def convert(open_model: Opener, output: Path, kind: str, as_json: bool) -> None:
     )
     if done.score_change is not None:
         click.echo(f"largest change in a score: {done.score_change:.1e}")
+
+
+@click.command()
+@with_model()
+@click.option(
+    "-o", "--output", "folder", required=True, type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write into.",
+)  # fmt: skip
+@click.option(
+    "--task", type=click.Choice(["embed", "classify", "rerank"]),
+    help="[default: classify if the model can, else embed]",
+)  # fmt: skip
+@click.option(
+    "--target", type=click.Choice([target.name for target in TARGETS]),
+    help="The instruction set.  [default: this CPU's best]",
+)  # fmt: skip
+@click.option("--name", default=DEFAULT_NAME, show_default=True, help="Of the files and functions.")
+@with_embedding_options
+@json_option
+def export(
+    open_model: Opener, folder: Path, task: str | None, target: str | None, name: str,
+    embedding: dict[str, Any], as_json: bool,
+) -> None:  # fmt: skip
+    """Write a model as a C library that needs no Python.
+
+    The folder gets a shared library, a static one, a header, the weights and a small executable.
+    """
+    from graphrt.exporting.bundle import Exporter
+
+    done = Exporter(target, name).export(open_model(), folder, task, embedding)
+    if as_json:
+        click.echo(json.dumps(vars(done), default=str))
+        return
+    takes = "text or token ids" if done.takes_text else "token ids only"
+    click.echo(f"{folder}: {done.task}, in {done.precision} for {done.target}; takes {takes}")
+    for file in done.files:
+        click.echo(f"  {file.name:<28}{file.stat().st_size / 2**20:9,.2f} MiB")

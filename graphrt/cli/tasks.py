@@ -10,10 +10,15 @@ import click
 
 from graphrt.cli import bulk
 from graphrt.cli.bulk import Done, Work
-from graphrt.cli.options import Command, json_option, output_option, with_model
+from graphrt.cli.options import (
+    Command,
+    json_option,
+    output_option,
+    with_embedding_options,
+    with_model,
+)
 from graphrt.cli.texts import Texts, with_texts
 from graphrt.drawing.boxes import printable
-from graphrt.formats.sentence import POOLING_MODES
 from graphrt.tables.batch import Batch, Row
 from graphrt.tables.writing import as_json
 
@@ -33,12 +38,8 @@ def task(default_model: str | None = None) -> Callable[[Command], click.Command]
 
 
 @task("sentence-transformers/all-MiniLM-L6-v2")
-@click.option("--pooling", type=click.Choice(POOLING_MODES), help="[default: the model's]")
-@click.option("--normalize/--no-normalize", default=None, help="[default: the model's]")
-@click.option("--prefix", "prompt", help="Put this before each text.")
-@click.option("--prompt-name", help="Put the model's prompt of this name before each text.")
-@click.option("--dimensions", type=int, help="Keep this many, before normalising.")
-def embed(texts: Texts, **rest: Any) -> None:
+@with_embedding_options
+def embed(texts: Texts, embedding: dict[str, Any], **rest: Any) -> None:
     """Turn each text into a vector.
 
     Writes a line of numbers for each text or, with -o FILE.npy, one array.
@@ -47,9 +48,7 @@ def embed(texts: Texts, **rest: Any) -> None:
     def show(row: Row) -> str:
         return as_json(row["embedding"])[1:-1].replace(",", " ")
 
-    names = ("pooling", "normalize", "prompt", "prompt_name", "dimensions")
-    options = {name: rest.pop(name) for name in names}
-    bulk.run(Work("embed", show, options, pairs=True), texts, **rest)
+    bulk.run(Work("embed", show, embedding, pairs=True), texts, **rest)
 
 
 @task("distilbert/distilbert-base-uncased-finetuned-sst-2-english")

@@ -13,7 +13,10 @@ briefly until the bell shows a later one.
 """
 
 ALIGNMENT = CACHE_LINE = 64
+ENTRY_POINTS = ("prepare", "work")
 OWNER = -1
+NO_LINGERING = -2  # Any bell is later than this.
+LINGER_SPINS = 16384  # A few hundred microseconds: the gap between queries in a loop.
 
 # Counters that start at zero, each on its own cache line.
 CLAIMED, FINISHED = 0, 8

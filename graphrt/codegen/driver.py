@@ -21,8 +21,6 @@ from graphrt.simd.module import Module
 from graphrt.simd.targets import Target
 from graphrt.simd.values import Pointer, Value
 
-_SPINS_PER_YIELD = 512  # A waiter may be holding the core that the thread it waits for needs.
-_LINGER_SPINS = 16384  # A few hundred microseconds: the gap between queries in a loop.
 _TIME_UTC = 1
 
 
@@ -100,13 +98,7 @@ def _work(
     tickets, owner = parts * len(records), heard.equals(abi.OWNER)
 
     def wait(until: Callable[[Value], Value]) -> None:
-        spins = k.var(0)
-        with k.repeat() as leave_if:
-            leave_if(until(spins.value))
-            k.pause()
-            spins.value += 1
-            with k.when((spins.value % _SPINS_PER_YIELD).equals(0)):
-                k.call_address(job[abi.YIELD])
+        k.wait(until, lambda: k.call_address(job[abi.YIELD]))
 
     def stamp(ticket: Value, word: int) -> None:
         with k.when(job[abi.TRACE].differs(0), rarely=True):
@@ -130,4 +122,4 @@ def _work(
     with k.when(owner):
         wait(lambda _: finished.acquire() >= tickets)
     with k.when(~owner):
-        wait(lambda spins: (bell.acquire() > heard) | (spins > _LINGER_SPINS))
+        wait(lambda spins: (bell.acquire() > heard) | (spins > abi.LINGER_SPINS))

@@ -54,7 +54,7 @@ class Executable:
     def __init__(self, image: Image, signature: Signature, arrays: Mapping[str, Array]) -> None:
         self.image, self.signature = image, signature
         self.shared = {slot: arrays[key] for slot, key in image.shared.items()}
-        self._library = Library(image.code, ["prepare", "work"])
+        self._library = Library(image.code, abi.ENTRY_POINTS)
         self.prepare = _PREPARE(self._library.address("prepare"))
         self.work = _WORK(self._library.address("work"))
         self._blank = Words("q", [0] * (abi.SLOTS + image.slots))

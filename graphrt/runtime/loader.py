@@ -18,7 +18,7 @@ from graphrt.runtime import cache
 from graphrt.runtime.executable import Executable, Image
 from graphrt.runtime.program import Program, resolve_threads
 from graphrt.runtime.system import around_fork, lock_in_memory
-from graphrt.simd.targets import Target, choose_target
+from graphrt.simd.targets import Target, choose_target, host_targets
 
 # Held across a fork too, so that no child inherits LLVM in the middle of a job.
 LOADING = threading.RLock()
@@ -74,30 +74,36 @@ class Loader:
         If the graph was cut from a `whole`, it is that which the samples are for.
         """
         with LOADING:
+            image, arrays = self.image(graph, cached_as, whole)
+            executable = Executable(image, Signature.of(graph), arrays)
+            if self.locks:
+                lock_in_memory(arrays.values())
+            return executable
+
+    def image(
+        self, graph: Graph, cached_as: str | None = None, whole: Graph | None = None
+    ) -> tuple[Image, dict[str, Array]]:
+        """A graph's object code, and the arrays that it reads."""
+        with LOADING:
             self.verify()
-            signature = Signature.of(graph)
             stored = {x.key: x.op.array for x in graph.nodes() if isinstance(x.op, Stored)}
             self._arrays |= stored
             options = (
                 self.precision,
                 self.target,
-                self.samples,
+                self.samples if self.precision != "f32" else (),
                 self.foreign_code(graph),
                 whole and [x.key for x in whole.outputs.values()],
             )
             key = cache.key(graph, options) if cached_as else None
             image = cache.fetch(key, self._arrays, self._maps) if key else None
             if image is None:
-                image = self._compile(graph, signature, whole or graph)
+                image = self._compile(graph, whole or graph)
                 if key:
                     made = {k: self._arrays[k] for k in image.shared.values() if k not in stored}
-                    cache.store(
-                        key, f"{cached_as}, {self.precision}, {self.target.name}", image, made
-                    )
-            executable = Executable(image, signature, self._arrays)
-            if self.locks:
-                lock_in_memory(executable.shared.values())
-            return executable
+                    label = f"{cached_as}: {next(iter(graph.outputs))}"
+                    cache.store(key, f"{label}, {self.precision}, {self.target.name}", image, made)
+            return image, {key: self._arrays[key] for key in image.shared.values()}
 
     def verify(self) -> None:
         """Raise if a cache entry was cut under its map, where a read would kill the process."""
@@ -118,10 +124,11 @@ class Loader:
         from graphrt.runtime.compiler import calibrate
 
         samples = () if self.precision == "f32" else self.samples
-        return calibrate(graph, samples, self.target, self.threads)
+        runnable = self.target if self.target in host_targets() else host_targets()[0]
+        return calibrate(graph, samples, runnable, self.threads)
 
-    def _compile(self, graph: Graph, signature: Signature, whole: Graph) -> Image:
+    def _compile(self, graph: Graph, whole: Graph) -> Image:
         from graphrt.runtime.compiler import make_image, make_plan
 
         planned = make_plan(graph, self.precision, self.target, self.calibrations(whole))
-        return make_image(planned, signature, self.target, self._arrays)
+        return make_image(planned, Signature.of(graph), self.target, self._arrays)

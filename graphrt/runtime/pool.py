@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from graphrt.codegen.abi import NO_LINGERING
 from graphrt.errors import Error
 from graphrt.runtime.system import around_fork
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_NO_LINGERING = -2  # Any bell is later than this.
 
 
 class Crew:
@@ -135,7 +135,7 @@ class Pool:
                     if done():
                         return
                     self._changed.wait()
-            offer.help(_NO_LINGERING)
+            offer.help(NO_LINGERING)
             self.withdraw(offer)
 
 

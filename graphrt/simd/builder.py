@@ -25,6 +25,8 @@ from graphrt.simd.values import (
 if TYPE_CHECKING:
     from graphrt.simd.module import Module
 
+_SPINS_PER_YIELD = 512  # A waiter may be holding the core that the thread it waits for needs.
+
 
 class Builder:
     """Writes the body of one function."""
@@ -80,6 +82,12 @@ class Builder:
     def pointer(self, address: Value, dtype: str) -> Pointer:
         return Pointer(self, self.ir.inttoptr(address.ir, POINTER), dtype)
 
+    def held(self, register: Any, kind: str) -> Any:
+        """A parameter or a result, as a value or a pointer."""
+        if kind.endswith("*"):
+            return Pointer(self, register, kind[:-1])
+        return Value(self, register, kind)
+
     def select(self, condition: Value, yes: Number, no: Number) -> Value:
         if not isinstance(condition, Value):
             raise TypeError("a condition is a kernel's value; write a == b as a.equals(b)")
@@ -109,6 +117,10 @@ class Builder:
         args = self.alike(*numbers)
         return self.intrinsic(f"{name}.{args[0].suffix}", args[0].dtype, args[0].lanes, *args)
 
+    def finish(self, result: Any) -> None:
+        """End the function, given what its body returned."""
+        self.ir.ret_void()
+
     def call(self, function: Any, *args: Pointer | Count) -> None:
         self.ir.call(function, [(a if isinstance(a, Pointer) else self.index(a)).ir for a in args])
 
@@ -117,12 +129,18 @@ class Builder:
         kind = ir.FunctionType(ir.VoidType(), [arg.ir.type for arg in args]).as_pointer()
         self.ir.call(self.ir.inttoptr(address.ir, kind), [arg.ir for arg in args])
 
-    def pause(self) -> None:
-        """Tell the core that this loop is only waiting."""
-        if self.target.arch == "x86_64":
-            self.intrinsic("llvm.x86.sse2.pause", None, 0)
-        elif self.target.arch == "aarch64":
-            self.intrinsic("llvm.aarch64.isb", None, 0, self.typed(15, "i32"))
+    def wait(self, until: Callable[[Value], Value], give_way: Callable[[], object]) -> None:
+        """Spin until a condition, which is given the number of spins, holds."""
+        spins = self.var(0)
+        with self.repeat() as leave_if:
+            leave_if(until(spins.value))
+            if self.target.arch == "x86_64":
+                self.intrinsic("llvm.x86.sse2.pause", None, 0)
+            elif self.target.arch == "aarch64":
+                self.intrinsic("llvm.aarch64.isb", None, 0, self.typed(15, "i32"))
+            spins.value += 1
+            with self.when((spins.value % _SPINS_PER_YIELD).equals(0)):
+                give_way()
 
     # Branches and loops
 

@@ -9,17 +9,24 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from graphrt.simd.targets import Target
+from graphrt.simd.targets import HOST_ARCH, Target
 
 _serials = itertools.count()
 
 
 def target_machine(target: Target) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    if target.arch == HOST_ARCH:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
+        triple = llvm.get_process_triple()
+    else:  # An export for another machine.
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        triple = f"{target.arch}-unknown-linux-gnu"
     # Or LLVM splits vpdpwssd in two, to shorten a chain that a tile's other sums already hide.
     tuning = ("fast-dpwssd",) if target.arch == "x86_64" else ()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+    return llvm.Target.from_triple(triple).create_target_machine(
         cpu=target.cpu,
         features=",".join(f"+{name}" for name in target.features + tuning),
         reloc="pic",

@@ -12,7 +12,7 @@ from llvmlite import ir
 from graphrt.simd.kernel import Kernel
 from graphrt.simd.machine import target_machine
 from graphrt.simd.targets import Target
-from graphrt.simd.values import POINTER, Pointer, Value, llvm_type
+from graphrt.simd.values import POINTER, Pointer, llvm_kind, llvm_type
 
 _ATTRIBUTES = (
     "noinline",  # Layers share kernels; inlining would undo that.
@@ -24,6 +24,8 @@ _ATTRIBUTES = (
 
 
 class Module:
+    writer = Kernel
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self._ir = ir.Module()
@@ -31,30 +33,31 @@ class Module:
     def __str__(self) -> str:
         return str(self._ir)
 
-    def declare(self, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+    def declare(
+        self, name: str, result: Any, arguments: Sequence[Any], variadic: bool = False
+    ) -> Any:
         known = self._ir.globals.get(name)
-        return known or ir.Function(self._ir, ir.FunctionType(result, arguments), name)
+        return known or ir.Function(self._ir, ir.FunctionType(result, arguments, variadic), name)
 
     def define(
-        self, name: str, parameters: Sequence[str], body: Callable[..., None], public: bool = False
+        self,
+        name: str,
+        parameters: Sequence[str],
+        body: Callable[..., Any],
+        public: bool = False,
+        result: str = "void",
     ) -> Any:
         """The function `name`, written by `body(k, *arguments)` on first use.
 
-        A parameter is "i64", or a pointer such as "f32*".
+        A parameter or result is a number such as "i64", or a pointer such as "f32*".
         """
         if name in self._ir.globals:
             return self._ir.globals[name]
-        kinds = [POINTER if kind.endswith("*") else llvm_type(kind) for kind in parameters]
-        function = self.declare(name, ir.VoidType(), kinds)
+        function = self.declare(name, llvm_kind(result), list(map(llvm_kind, parameters)))
         function.linkage = "" if public else "internal"
         set.update(function.attributes, _ATTRIBUTES)  # Its own `add` knows no string attributes.
-        k = Kernel(self, function)
-        arguments = (
-            Pointer(k, argument, kind[:-1]) if kind.endswith("*") else Value(k, argument, kind)
-            for kind, argument in zip(parameters, function.args, strict=True)
-        )
-        body(k, *arguments)
-        k.ir.ret_void()
+        k = self.writer(self, function)
+        k.finish(body(k, *map(k.held, function.args, parameters)))
         return function
 
     def table(self, k: Kernel, numbers: Sequence[int]) -> Pointer:

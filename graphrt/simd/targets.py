@@ -16,6 +16,7 @@ from graphrt.errors import InputError
 HOST_ARCH = {"amd64": "x86_64", "arm64": "aarch64"}.get(
     platform.machine().lower(), platform.machine().lower()
 )
+ARM_CAPABILITIES, ARM_DOT_PRODUCT = 16, 1 << 20  # Linux's AT_HWCAP and HWCAP_ASIMDDP.
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,12 @@ def _x86(name: str, level: int, extra: tuple[str, ...], **dots: Dot) -> Target:
     return Target(name, "x86_64", cpu, features, lanes, vectors, dots=dots, lookup=lookup)
 
 
-def _baseline() -> Target:
-    if HOST_ARCH != "x86_64":
-        return Target("baseline", HOST_ARCH, "", (), lanes=4, tile_vectors=2)
+def baseline(arch: str = HOST_ARCH) -> Target:
+    """What every CPU of an architecture can run."""
+    if arch != "x86_64":
+        return Target("baseline", arch, "", (), lanes=4, tile_vectors=2)
     sse2 = {"i16": Dot("llvm.x86.sse2.pmadd.wd", "multiply")}
-    return Target("baseline", HOST_ARCH, "x86-64", (), lanes=4, tile_vectors=2, dots=sse2)
+    return Target("baseline", arch, "x86-64", (), lanes=4, tile_vectors=2, dots=sse2)
 
 
 def _vnni(bits: int) -> dict[str, Dot]:
@@ -100,7 +102,7 @@ TARGETS = (
     _x86("avx2", 3, (), **_madd("avx2.pmadd.wd", "avx2.pmadd.ub.sw")),
     _neon("neon-dot", ("dotprod",), Dot("llvm.aarch64.neon.sdot.v4i32.v16i8")),
     _neon("neon", (), Dot("llvm.aarch64.neon.saddlp.v4i32.v8i16", "widen")),
-    _baseline(),
+    baseline(),
 )
 WIDEST_PANEL = max(target.panel_width for target in TARGETS)
 
@@ -117,13 +119,22 @@ def host_targets() -> tuple[Target, ...]:
 def _host_features() -> set[str]:
     # On Arm, LLVM knows few features, and on some systems none. The system itself knows.
     if HOST_ARCH == "aarch64" and sys.platform == "linux":
-        capabilities, dot_product = 16, 1 << 20  # AT_HWCAP and HWCAP_ASIMDDP.
-        return {"dotprod"} if ctypes.CDLL(None).getauxval(capabilities) & dot_product else set()
+        capabilities = ctypes.CDLL(None).getauxval(ARM_CAPABILITIES)
+        return {"dotprod"} if capabilities & ARM_DOT_PRODUCT else set()
     if HOST_ARCH != "x86_64":
         return {"dotprod"} if sys.platform == "darwin" else set()  # All Apple silicon has it.
     import llvmlite.binding as llvm
 
     return {name for name, present in llvm.get_host_cpu_features().items() if present}
+
+
+def named_target(name: str) -> Target:
+    """Any target, whether or not this CPU can run it."""
+    for target in TARGETS:
+        if target.name == name:
+            return target
+    choices = ", ".join(target.name for target in TARGETS)
+    raise InputError(f"target {name!r} is unknown; choose one of {choices}")
 
 
 def choose_target(name: str | None = None) -> Target:

@@ -32,6 +32,11 @@ def llvm_type(dtype: str, lanes: int = 1) -> Any:
     return scalar if lanes == 1 else ir.VectorType(scalar, lanes)
 
 
+def llvm_kind(kind: str) -> Any:
+    """Of a parameter or a result: "void", a number such as "i64", or a pointer such as "f32*"."""
+    return ir.VoidType() if kind == "void" else POINTER if kind.endswith("*") else llvm_type(kind)
+
+
 def _binary(integer: str, real: str = "", *, swap: bool = False) -> Callable[[Value, Any], Value]:
     def emit(self: Value, other: Number) -> Value:
         if isinstance(other, Ramp):
@@ -287,9 +292,9 @@ class Pointer:
         loaded = self.k.ir.load_atomic(self.ir, "acquire", 8, typ=llvm_type("i64"))
         return Value(self.k, loaded, "i64")
 
-    def advance(self) -> Value:
-        """Add one to a counter that threads share, and return what it held."""
-        before = self.k.ir.atomic_rmw("add", self.ir, llvm_type("i64")(1), "acq_rel")
+    def advance(self, step: int = 1) -> Value:
+        """Add to a counter that threads share, and return what it held."""
+        before = self.k.ir.atomic_rmw("add", self.ir, llvm_type("i64")(step), "acq_rel")
         return Value(self.k, before, "i64")
 
 

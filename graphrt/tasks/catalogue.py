@@ -10,17 +10,14 @@ from typing import Any, TypeVar
 from graphrt.formats.tokenizer import Encoded, Tokenizer
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
-from graphrt.graph.sizes import fixed
 from graphrt.runtime.executable import Executable
 from graphrt.runtime.loader import LOADING, Loader
-from graphrt.tasks import embedding
 from graphrt.tasks.answering import Answer, Answerer
 from graphrt.tasks.blueprint import Blueprint
-from graphrt.tasks.classification import LOGITS, Classification
-from graphrt.tasks.embedding import Recipe
+from graphrt.tasks.classification import Classification
 from graphrt.tasks.filling import Filler, Filling
-from graphrt.tasks.heads import no_head
-from graphrt.tasks.runner import Inputs, Split, Task, inputs_of
+from graphrt.tasks.readouts import Readout, Readouts
+from graphrt.tasks.runner import Split, Task, inputs_of
 from graphrt.tasks.tagging import Entity, Tagger
 from graphrt.tasks.texts import Item, check_count, prefixed
 
@@ -42,38 +39,25 @@ class Catalogue:
             pipeline = replace(pipeline, cuts_left=self.cuts_left)
         return Tokenizer(pipeline, self.max_length)
 
-    def embed(
-        self,
-        pooling: str | None = None,
-        normalize: bool | None = None,
-        prompt: str | None = None,
-        prompt_name: str | None = None,
-        dimensions: int | None = None,
-    ) -> tuple[Task[Array], int]:
-        """With the vectors' width."""
-        self._require("embed")
-        usage, graph = self.blueprint.usage, self.blueprint.graph
-        prefix = embedding.choose_prompt(usage, prompt, prompt_name)
-        recipe = Recipe.chosen(usage, pooling, normalize, dimensions, prompted=bool(prefix))
-        program = self.program(recipe, lambda: embedding.graph_for(graph, recipe))
-        width = fixed(program.signature.outputs["embedding"].shape[-1])
-        width = embedding.choose_width(usage, dimensions, width)
-        skipped = self.tokenizer.prompt_length(prefix) if recipe.skips else 0
-        options = {"dimensions": [width], "skipped": [skipped]}
-        return self._whole(program, lambda vector: vector[:width], prefix, options), width
+    @cached_property
+    def readouts(self) -> Readouts:
+        return Readouts(self.blueprint, lambda prompt: self.tokenizer.prompt_length(prompt))
+
+    def embed(self, *options: Any, **named: Any) -> tuple[Task[Array], int]:
+        """With the vectors' width. It takes the options of `Readouts.embed`."""
+        readout = self.readouts.embed(*options, **named)
+        width = readout.width
+        return self._whole(readout, lambda vector: vector[:width]), width
 
     def hidden_states(self, prefix: str = "") -> Task[Array]:
-        return self._whole(self._entry("encode"), lambda rows: rows, prefix)
+        return self._whole(Readout(self.readouts.entry("encode"), prefix), lambda rows: rows)
 
     def classify(self, raw: bool = False) -> Task[Classification]:
-        """If `raw`, the scores are the head's logits."""
         labelled = partial(Classification.of, self.blueprint.usage.labels)
-        return self._whole(self._logits("classify") if raw else self._entry("classify"), labelled)
+        return self._whole(self.readouts.classify(raw), labelled)
 
     def score(self, raw: bool = False) -> Task[float]:
-        prefix = embedding.choose_prompt(self.blueprint.usage, None, None)
-        program = self._logits("score") if raw else self._entry("score")
-        return self._whole(program, lambda row: float(row[0]), prefix)
+        return self._whole(self.readouts.score(raw), lambda row: float(row[0]))
 
     def tag(self) -> Task[list[Entity]]:
         tagger = Tagger(self.tokenizer, self.blueprint.usage.labels)
@@ -99,37 +83,24 @@ class Catalogue:
             with LOADING:
                 if key not in self._programs:
                     self.blueprint.verify()
-                    built = graph()
-                    name = f"{self.blueprint.name}: {next(iter(built.outputs))}"
-                    self._programs[key] = self.loader.load(built, name if cached else None, whole)
+                    name = self.blueprint.name if cached else None
+                    self._programs[key] = self.loader.load(graph(), name, whole)
                     self.blueprint.release()  # Packing may have read them all.
         return self._programs[key]
 
-    def _whole(
-        self,
-        program: Executable,
-        finish: Callable[[Any], T],
-        prefix: str = "",
-        options: Inputs | None = None,
-    ) -> Task[T]:
+    def _whole(self, readout: Readout, finish: Callable[[Any], T]) -> Task[T]:
         """A task that takes each text, pair or run of ids as one sequence."""
+        options = {name: [value] for name, value in readout.options.items()}
 
         def split(item: Item | Encoded) -> Split:
             if not isinstance(item, Encoded):
-                item = self.tokenizer.encode(prefixed(prefix, item))
-            return Split([{**inputs_of(item), **(options or {})}], cut=item.cut)
+                item = self.tokenizer.encode(prefixed(readout.prefix, item))
+            return Split([{**inputs_of(item), **options}], cut=item.cut)
 
-        return Task(program, split, lambda _, outputs: finish(outputs[0]))
+        return Task(self._compiled(readout.graph), split, lambda _, outputs: finish(outputs[0]))
 
     def _entry(self, name: str) -> Executable:
-        self._require(name)
-        return self.program(name, lambda: self.blueprint.graph.select(name))
+        return self._compiled(self.readouts.entry(name))
 
-    def _logits(self, task: str) -> Executable:
-        self._require(task)
-        graph = self.blueprint.graph
-        return self.program(LOGITS, lambda: graph.with_outputs({"logits": graph.names[LOGITS][0]}))
-
-    def _require(self, task: str) -> None:
-        if task not in self.blueprint.graph.entries:
-            raise no_head(self.blueprint.name, task, self.blueprint.usage.absent)
+    def _compiled(self, graph: Graph) -> Executable:
+        return self.program(graph, lambda: graph)

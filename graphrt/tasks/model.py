@@ -81,6 +81,7 @@ class Model:
         self.blueprint, self.graph, self.labels = blueprint, blueprint.graph, blueprint.usage.labels
         self._asked_threads, self.threads = threads, resolve_threads(threads)
         self.target = choose_target()
+        self.asked_precision = precision
         self.precision = precision = resolve_precision(precision, self.target)
         # What the checkpoint is most likely wanted for.
         self.task = next(
