@@ -60,7 +60,10 @@ def updating(folder: Path) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".draft", dir=folder) as draft:
             yield Path(draft)
-            for file in list(Path(draft).iterdir()):
+            files = list(Path(draft).iterdir())
+            if taken := [file.name for file in files if (folder / file.name).is_dir()]:
+                raise InputError(f"cannot write {folder / taken[0]}: it is a folder")
+            for file in files:
                 file.replace(folder / file.name)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror or error}") from None

@@ -55,7 +55,7 @@ int main(int argc, char **argv) {
     FAILS(run_pairs(model, texts, NULL, 1, out), BAD_ARGUMENT, "item 0");
     FAILS(run_ids(model, ids, NULL, NULL, 1, out), BAD_ARGUMENT, "lengths");
     FAILS(tokenize("a", 1, ids, NULL), BAD_ARGUMENT, "count");
-    CHECK(!graphrt_model_run_batch(model, texts, NULL, 0, out) && !graphrt_model_label(0));
+    CHECK(!graphrt_model_run_batch(model, NULL, NULL, 0, NULL) && !graphrt_model_label(0));
 
     FAILS(run_ids(model, ids, segments, &length, 1, out), BAD_IDS, "id 7");
     ids[1] = -1;

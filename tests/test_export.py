@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -100,6 +101,11 @@ def test_pairs_are_cut_as_in_python(tmp_path):
         ("cat " * a, "the " * b) for a in (0, 3, 4, 5, 9, 10, 30) for b in (0, 4, 5, 10, 30, 31)
     ]
     np.testing.assert_array_equal(Exported(tmp_path).run(pairs)[:, 0], model.score(pairs))
+    printed = bare(tmp_path / "graphrt_model", "-m", tmp_path, "-q", "cat", "-p", "a", "-p", "the")
+    scores = np.float32([json.loads(line) for line in printed.stdout.splitlines()])
+    np.testing.assert_array_equal(scores[:, 0], model.score([("cat", "a"), ("cat", "the")]))
+    with pytest.raises(Failure, match="takes pairs"):
+        Exported(tmp_path).run(["cat"])
 
 
 def test_other_tokenizers_take_ids(tmp_path, run):
@@ -144,7 +150,7 @@ def test_the_tokenizers_own_settings_are_followed(name, tmp_path):
     parts = [*"aAéÉ\u0301\0 \t.#[中한İΣ\ufffd", "cat", "un", "x" * 50, *[x.content for x in added]]
     texts = TEXTS + ["".join(choose(parts, k=n % 40)) for n in range(500)]
     assert [*map(library.tokenize, texts)] == model.tokenize(texts)
-    pairs = [("the cat", "a dog sat"), ("the cat sat " * 9, "on a mat " * 5)]
+    pairs = [("b c", "d e f"), ("b c d e f g h " * 4, "i j k l m " * 3)]
     np.testing.assert_array_equal(library.run(pairs), model.embed(pairs))
 
 
@@ -182,6 +188,32 @@ def test_misuse_threads_and_forks(bert, checker, tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+def test_a_call_never_takes_on_anothers_items(bert):
+    """If it did, it would meet the bad one, and its thread would have that message."""
+    library, count = Exported(bert[1], threads=1), 20_000
+    texts = (ctypes.c_char_p * count)(*[b"a cat"] * (count - 1), b"\xff")
+    results = np.empty((count, library.width), np.float32)
+    batch = (
+        "run_batch",
+        ctypes.c_int,
+        library.handle,
+        texts,
+        None,
+        ctypes.c_size_t(count),
+        results,
+    )
+
+    def ask_meanwhile(long):
+        while not long.done():
+            library.run(["a"])
+        return long.result(), library.get("last_error", ctypes.c_char_p)
+
+    for _ in range(8):
+        with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+            found = second.submit(ask_meanwhile, first.submit(library.get, *batch)).result()
+        assert found == (Status.BAD_TEXT, b"")
+
+
 def test_weights_that_change_while_in_use(bert, tmp_path):
     folder = shutil.copytree(bert[1], tmp_path / "copy")
     library, size = Exported(folder), (folder / WEIGHTS).stat().st_size
@@ -203,6 +235,7 @@ def test_the_executable(bert):
     for arguments, status, words in [
         ([], 2, "give -m"), (["-p"], 2, "needs a value"), (["-x"], 2, "no option -x"),
         (["-t", "2x"], 2, "whole number"), (["-m", folder, "-i", "1 b"], 2, "not 'b'"),
+        (["-m", folder, "-i", "1 2", "-i", "99999"], 1, "item 1: id 99999"),
         (["-m", "%n", "-p", "a"], 1, "%n/graphrt_model.weights cannot be opened: No such file"),
     ]:  # fmt: skip
         done = bare(program, *arguments)
@@ -252,6 +285,7 @@ def test_exporting_for_arm(tmp_path, monkeypatch):
     "model, options, words",
     [
         ("bert", {"task": "classify"}, "no head"),
+        ("bert-tagger", {}, "cannot tag"),
         ("bert", {"task": "tag"}, "embed, classify or rerank"),
         ("bert", {"target": "sse9"}, "choose one of"),
         ("bert", {"name": "my-model"}, "C identifier"),

@@ -80,4 +80,4 @@ def export(
     takes = "text or token ids" if done.takes_text else "token ids only"
     click.echo(f"{folder}: {done.task}, in {done.precision} for {done.target}; takes {takes}")
     for file in done.files:
-        click.echo(f"  {file.name:<28}{file.stat().st_size / 2**20:9,.2f} MiB")
+        click.echo(f"  {file.name:<28}{file.stat().st_size:15,} bytes")

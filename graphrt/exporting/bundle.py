@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphrt.errors import InputError, ModelError
-from graphrt.exporting import spelling
+from graphrt.exporting import tables
 from graphrt.exporting.command import command_module
 from graphrt.exporting.contents import Contents
 from graphrt.exporting.library import library_module
@@ -24,8 +24,6 @@ from graphrt.runtime.loader import LOADING, Loader
 from graphrt.simd.targets import HOST_ARCH, choose_target, named_target
 from graphrt.tasks.model import Model
 from graphrt.tasks.readouts import Readout
-
-_LONGEST = 2**17  # In tokens. The executable keeps so many ids on its stack.
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,12 @@ class Exporter:
     def export(
         self, model: Model, folder: Path, task: str | None, options: Mapping[str, Any]
     ) -> Exported:
-        task = task or (model.task if model.task == "classify" else "embed")
+        if task is None and model.task in ("tag", "answer"):
+            raise InputError(
+                f"an export cannot {model.task}, which is what {model.blueprint.name} is for; "
+                "for its embeddings, give --task embed"
+            )
+        task = task or ("classify" if model.task == "classify" else "embed")
         readout = _readout(model, task, options)
         precision = resolve_precision(model.asked_precision, self.target)
         loader = Loader(precision, self.target, model.threads, model.samples())
@@ -68,8 +71,8 @@ class Exporter:
                 target=self.target,
                 image=image,
                 weights=write_weights(draft / f"{self.name}.weights", arrays),
-                options=readout.options,
-                row=readout.row,
+                fixed_inputs=readout.options,
+                computed_width=readout.row,
                 width=readout.width,
                 labels=model.labels if task == "classify" else [],
                 min_length=_min_length(Signature.of(readout.graph), model.max_length),
@@ -99,16 +102,14 @@ def _readout(model: Model, task: str, options: Mapping[str, Any]) -> Readout:
 
 def _encoder(model: Model, prefix: str) -> tuple[Encoder | None, str | None]:
     pipeline, spans = model.blueprint.pipeline, model.tasks.tokenizer.spans
-    if obstacle := spelling.obstacle(pipeline):
+    if obstacle := tables.obstacle(pipeline):
         return None, obstacle
-    tables, templates = spelling.derive(pipeline), (spans.single, spans.pair)
-    return Encoder(tables, templates, prefix, model.max_length, pipeline.cuts_left), None
+    derived, templates = tables.derive(pipeline), (spans.single, spans.pair)
+    return Encoder(derived, templates, prefix, model.max_length, pipeline.cuts_left), None
 
 
 def _min_length(signature: Signature, max_length: int) -> int:
     """The graph can run on every length from this to the longest."""
-    if max_length > _LONGEST:
-        raise InputError(f"an export takes at most {_LONGEST:,} tokens; give a lower max_length")
     if problem := signature.unmet({"n": max_length}):
         raise ModelError(f"{problem}; give a lower max_length")
     return 1 + next((n for n in range(max_length, 0, -1) if signature.unmet({"n": n})), 0)

@@ -23,7 +23,7 @@ _MOST_ROWS = 2 * CHUNK_ROWS  # A chunk takes no item after it has so many.
 
 
 class Form(IntEnum):
-    """Of a call's items. Each is also the number of texts in one."""
+    """Of a call's items."""
 
     IDS, TEXTS, PAIRS = range(3)
 
@@ -116,7 +116,7 @@ class _Chunk(Record):
     def run_all(self) -> None:
         k, call, contents = self.k, self._call, self.contents
 
-        def carry(_: Code, at: Pointer) -> None:
+        def help_call(_: Code, at: Pointer) -> None:
             Call(at, contents).carry()
 
         attempt(k, self._prepare())
@@ -124,8 +124,8 @@ class _Chunk(Record):
             attempt(k, self._fill())
             leave_if(self.count.equals(0))
             # Only the caller can get here first. A small batch is thus one chunk, run by all.
-            with k.when(Offer(call.offer).call.equals(0) & (self.count < call.count)):
-                call.post(Offer(call.offer), carry, call)
+            with k.when(~Offer(call.offer).is_posted & (self.count < call.count)):
+                call.post(Offer(call.offer), help_call, call)
             attempt(k, self._run())
 
     @function
@@ -138,7 +138,7 @@ class _Chunk(Record):
         self.segments = self.ids + room
         inputs = {"ids": self.ids, "segments": self.segments} | {
             name: k.data(np.full(_MOST_ROWS, value, np.int32).tobytes())
-            for name, value in self.contents.options.items()
+            for name, value in self.contents.fixed_inputs.items()
         }
         for name, slot in image.inputs.items():
             self.job[abi.SLOTS + slot] = inputs[name].address
@@ -167,13 +167,14 @@ class _Chunk(Record):
         k, call, contents, length = self.k, self._call, self.contents, self.k.var(0)
         ids, segments = self.ids + self.rows, self.segments + self.rows
         for form in k.cases(call.form, Form if contents.encoder else [Form.IDS]):
-            if form and contents.encoder:
-                texts = [self._text(item, item * form + n) for n in range(form)]
-                length.value, cut = contents.encoder.encode(k, item, texts, ids, segments)
-                self.cuts += cut.to("i64")
-            else:
+            if form is Form.IDS or not contents.encoder:
                 length.value = self._copy_ids(item, first_id, ids, segments)
-        self._check_length(item, length.value)
+            else:
+                places = [item] if form is Form.TEXTS else [2 * item, 2 * item + 1]
+                texts = [self._text(item, place) for place in places]
+                length.value, cut = contents.encoder.encode(k, item, texts, ids, segments)
+                self._check_length(item, length.value)
+                self.cuts += cut.to("i64")
         self._lengths[self.count], self.numbers[self.count] = length.value, item
         self.count += 1
         self.rows += length.value
@@ -216,7 +217,7 @@ class _Chunk(Record):
         job[abi.YIELD] = k.word(k.imported("sched_yield"))
         job[abi.BELL] = (job + abi.SERIAL).address  # Helpers linger in the pool, not in the job.
         k.c("prepare", job)
-        scratch = _aligned(self.count * (4 * contents.row))
+        scratch = _aligned(self.count * (4 * contents.computed_width))
         arena = scratch + _aligned(job[abi.SCRATCH_BYTES])
         needed = arena + job[abi.ARENA_BYTES]
         with k.when(needed > self.arena_bytes):
@@ -227,7 +228,7 @@ class _Chunk(Record):
         (output,) = contents.image.outputs.values()
         job[abi.SLOTS + output], job[abi.ARENA] = self.arena, self.arena + arena
         k.c("prepare", job)
-        call.post(offer := Offer.new(k), _join, job)
+        call.post(offer := Offer.new(k), _help_job, job)
         k.c("work", job, self.arena + scratch, abi.OWNER)
         pool.withdraw(offer)
         self._report_fault()
@@ -247,14 +248,14 @@ class _Chunk(Record):
         k, width = self.k, self.contents.width
         with k.loop(self.count) as sequence:
             self.blamed = item = self.numbers[sequence]
-            row = k.pointer(self.arena, "f32") + sequence * self.contents.row
+            row = k.pointer(self.arena, "f32") + sequence * self.contents.computed_width
             with k.loop(width) as column:
                 problem = "the model gave NaN or infinity for item %ld"
                 refuse(k, ~(abs(row[column]) < np.inf), Status.NOT_FINITE, problem, item)
                 self._call.results[item * width + column] = row[column]
 
 
-def _join(k: Code, job: Pointer) -> None:
+def _help_job(k: Code, job: Pointer) -> None:
     """With no memory for this thread, the job's owner manages alone."""
     scratch = _allocate(k, job[abi.SCRATCH_BYTES] + 1)
     k.c("work", job, scratch, abi.NO_LINGERING)

@@ -23,9 +23,9 @@ class Contents:
     target: Target
     image: Image
     weights: Layout
-    options: dict[str, int]  # Inputs that are the same for every sequence.
-    row: int  # The numbers that the kernels give for a sequence,
-    width: int  # and how many of them are its result.
+    fixed_inputs: dict[str, int]  # The same for every sequence.
+    computed_width: int
+    width: int  # How much of that is the result.
     labels: list[str]
     min_length: int
     max_length: int

@@ -51,7 +51,6 @@ class _Handle(Record):
 
     def run(self, form: Form, count: Count, **arrays: Any) -> Value:
         k = self.k
-        refuse(k, k.index(count) < 0, Status.BAD_ARGUMENT, "count is negative")
         attempt(k, self.weights.verify())
         pool, weights = Pool(self._pool).usable(), self.weights.content
         call = Call.new(
@@ -70,6 +69,7 @@ class _Interface:
         refuse_null(k, model=model)
         model[0] = 0
         refuse_null(k, folder=folder)
+        refuse(k, folder[0].equals(0), Status.BAD_ARGUMENT, "the folder's name is empty")
         problem = f"threads must be from 1 to {MOST_THREADS}, not %ld"
         refuse(k, (threads < 1) | (threads > MOST_THREADS), Status.BAD_ARGUMENT, problem, threads)
         attempt(k, check_processor(k, self.contents.target))
@@ -101,7 +101,7 @@ class _Interface:
         self, k: Code, model: Pointer, ids: Pointer, segments: Pointer, lengths: Pointer,
         count: Value, results: Pointer,
     ) -> Value:  # fmt: skip
-        refuse_null(k, model=model, ids=ids, lengths=lengths, results=results)
+        _check_batch(k, model, count, ids=ids, lengths=lengths, results=results)
         arrays = {"items": ids, "segments": segments, "sizes": lengths, "results": results}
         return _Handle(model, self.contents).run(Form.IDS, count, **arrays)
 
@@ -133,7 +133,9 @@ class _Interface:
         results: Pointer,
     ) -> Value:  # fmt: skip
         self._need_tokenizer(k)
-        refuse_null(k, model=model, texts=texts, results=results)
+        if form is Form.TEXTS and self.contents.task == "rerank":
+            fail(k, Status.BAD_ARGUMENT, "a reranker takes pairs, of a query and a document")
+        _check_batch(k, model, count, texts=texts, results=results)
         arrays = {"items": texts, "sizes": sizes, "results": results}
         return _Handle(model, self.contents).run(form, count, **arrays)
 
@@ -141,6 +143,13 @@ class _Interface:
         if not self.contents.encoder:
             problem = "this model takes only token ids, as %s"
             fail(k, Status.NO_TOKENIZER, problem, self.contents.obstacle)
+
+
+def _check_batch(k: Code, model: Pointer, count: Count, **arrays: Pointer) -> None:
+    refuse_null(k, model=model)
+    refuse(k, k.index(count) < 0, Status.BAD_ARGUMENT, "count is negative")
+    with k.when(k.index(count) > 0):  # An empty container may have no address.
+        refuse_null(k, **arrays)
 
 
 def _cuts(k: Code) -> Pointer:

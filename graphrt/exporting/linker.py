@@ -33,7 +33,8 @@ class Linker:
         # The kernels' names are the same in every export, and could be the program's own too.
         _run(self._tool("objcopy"), *[f"--localize-symbol={x}" for x in ENTRY_POINTS], whole)
         _run(self._tool("ar"), "rcsD", folder / f"lib{name}.a", whole)
-        options = ("-shared", f"-Wl,-soname,{shared}", "-Wl,-z,defs")
+        # With nodelete, a dlclose cannot pull the code from under a handle's helpers.
+        options = ("-shared", f"-Wl,-soname,{shared}", "-Wl,-z,defs", "-Wl,-z,nodelete")
         _run(*self._compiler, *options, whole, "-pthread", "-o", folder / shared)
         _run(*self._compiler, paths[2], whole, "-pthread", "-o", folder / name)
         for path in (*paths, whole):

@@ -34,6 +34,10 @@ class Offer(Record):
     call = Word()  # What tells one call's offers from another's.
     visitors = Space()
 
+    @property
+    def is_posted(self) -> Value:
+        return self.help.differs(0)
+
 
 class Pool(Record):
     first = Space()  # Of the offers, oldest first.
@@ -85,13 +89,14 @@ class Pool(Record):
     def withdraw(self, offer: Offer) -> None:
         """Returns when its last visitor has left, and helps with its call's work till then."""
         k = self.k
-        self._drop(offer)
 
         def is_deserted(_: Value) -> Value:
-            with k.when(self.first.acquire().differs(0)):
+            deserted = offer.visitors.acquire().equals(0)
+            with k.when(~deserted & self.first.acquire().differs(0)):
                 self._help_once(offer.call)
-            return offer.visitors.acquire().equals(0)
+            return deserted
 
+        self._drop(offer)
         k.wait(is_deserted, lambda: k.c("sched_yield"))
 
     def _serve(self) -> None:
@@ -119,9 +124,9 @@ class Pool(Record):
             with k.repeat() as leave_if:
                 leave_if(address.value.equals(0))
                 offer = Offer.of(address.value)
-                with k.when(call.equals(_ANY_CALL) | call.equals(offer.call)):
-                    offer.visitors.advance()
-                leave_if(call.equals(_ANY_CALL) | call.equals(offer.call))
+                suits = call.equals(_ANY_CALL) | call.equals(offer.call)
+                offer.visitors.advance(suits.to("i64"))
+                leave_if(suits)
                 address.value = offer.following
         with k.when(address.value.differs(0)):
             offer = Offer.of(address.value)

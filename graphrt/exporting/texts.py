@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphrt.exporting.spelling import Tables
 from graphrt.exporting.status import Status, fail, refuse
+from graphrt.exporting.tables import Tables
 from graphrt.exporting.wordpiece import Reader
 from graphrt.formats.spans import Template
 from graphrt.simd.hosted import Code

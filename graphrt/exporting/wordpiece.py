@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from graphrt.exporting.spelling import ITSELF, KIND_SHIFT, PAGE, STOP, Kind, Root, Tables
+from graphrt.exporting.tables import ITSELF, KIND_SHIFT, PAGE, STOP, Kind, Root, Tables
 from graphrt.graph.op import Array
 from graphrt.simd.hosted import Code, function
 from graphrt.simd.records import Link, Record, Word

@@ -292,9 +292,9 @@ class Pointer:
         loaded = self.k.ir.load_atomic(self.ir, "acquire", 8, typ=llvm_type("i64"))
         return Value(self.k, loaded, "i64")
 
-    def advance(self, step: int = 1) -> Value:
+    def advance(self, step: Count = 1) -> Value:
         """Add to a counter that threads share, and return what it held."""
-        before = self.k.ir.atomic_rmw("add", self.ir, llvm_type("i64")(step), "acq_rel")
+        before = self.k.ir.atomic_rmw("add", self.ir, self.k.index(step).ir, "acq_rel")
         return Value(self.k, before, "i64")
 
 
