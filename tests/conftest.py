@@ -1,3 +1,4 @@
+import hashlib
 import io
 import os
 import signal
@@ -6,6 +7,8 @@ import sys
 import pytest
 
 from graphrt.cli.main import main
+from graphrt.files import replacing
+from graphrt.simd.module import Module
 from graphrt.simd.targets import host_targets
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -13,8 +16,29 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ["GRAPHRT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def private_cache(tmp_path_factory, worker_id):
+    """One for each run, which its workers share."""
+    own = tmp_path_factory.getbasetemp()
+    cache = (own if worker_id == "master" else own.parent) / "cache"
+    os.environ["GRAPHRT_CACHE"] = str(cache)
+    return cache
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_object_code(private_cache):
+    """Many tests generate the very same IR, and LLVM takes most of their time."""
+    compile_anew, folder = Module.object_code, private_cache.with_name("objects")
+    folder.mkdir(exist_ok=True)
+
+    def object_code(module):
+        path = folder / hashlib.sha256(f"{module.target}{module}".encode()).hexdigest()
+        if not path.exists():
+            code = compile_anew(module)
+            with replacing(path) as draft:
+                draft.write_bytes(code)
+        return path.read_bytes()
+
+    Module.object_code = object_code
 
 
 @pytest.fixture(params=[target.name for target in host_targets()])
