@@ -34,6 +34,7 @@ NO_TELEMETRY = (
     "NNCF_CI",
     "ORT_DISABLE_TELEMETRY",
 )
+CORES = len(os.sched_getaffinity(0))
 Work = dict[str, list[str]]
 
 
@@ -82,8 +83,7 @@ def machine() -> str:
         for name in PACKAGES
         if (found := next(iter(metadata.distributions(name=name)), None))
     ]
-    cores, python = len(os.sched_getaffinity(0)), platform.python_version()
-    return f"{cpu}, {cores} cores. Python {python}, {', '.join(versions)}."
+    return f"{cpu}, {CORES} cores. Python {platform.python_version()}, {', '.join(versions)}."
 
 
 def checkpoint(model: str) -> Path:

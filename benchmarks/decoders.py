@@ -9,7 +9,6 @@ programs read 512 tokens, and write 128 from an empty cache. llama.cpp keeps its
 from __future__ import annotations
 
 import json
-import os
 import statistics
 import subprocess
 import time
@@ -23,7 +22,7 @@ from llama_files import gguf_file, lite_file
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["smol-f16", "smol-q8_0", "smol-q4_0", "lite-q2_k", "lite-q3_k_m"]
-PROMPT, WRITTEN, REPEATS, THREADS = 512, 128, 3, len(os.sched_getaffinity(0))
+PROMPT, WRITTEN, REPEATS, THREADS = 512, 128, 3, c.CORES
 
 
 def bandwidth() -> float:

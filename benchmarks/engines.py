@@ -24,6 +24,7 @@ NAMES = {
     "openvino": "OpenVINO",
     "ctranslate2": "CTranslate2",
     "llamacpp": "llama.cpp",
+    "exported": "graphrt's C executable,",
 }
 
 

@@ -1,8 +1,6 @@
-"""Each task on real models beside its twin: agreement, the task's score, and speed.
+"""Each task on real models beside its twin: their agreement, and the task's score.
 
-    python benchmarks/jobs.py --data FOLDER --transformers4 PYTHON
-
-Speed is timed twice: the call alone, and a whole process from a file to a file.
+python benchmarks/jobs.py --data FOLDER --transformers4 PYTHON
 """
 
 from __future__ import annotations
@@ -13,7 +11,6 @@ import string
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -177,13 +174,9 @@ TASKS = {
 }
 
 
-def ours(model: str, task: str, precision: str, rows: list[dict]) -> tuple[float, list[Result]]:
+def ours(model: str, task: str, precision: str, rows: list[dict]) -> list[Result]:
     loaded, (call, unify, _) = rt.load(model, precision=precision), TASKS[task]
-    columns = [[row[key] for row in rows] for key in rows[0]]
-    call(loaded, *(column[:32] for column in columns))
-    began = time.perf_counter()
-    results = call(loaded, *columns)
-    return time.perf_counter() - began, list(map(unify, results))
+    return list(map(unify, call(loaded, *([row[key] for row in rows] for key in rows[0]))))
 
 
 def agreement(found: list[Result], wanted: list[Result]) -> str:
@@ -197,52 +190,30 @@ def agreement(found: list[Result], wanted: list[Result]) -> str:
     return f"{differing}, {gap:.0e}"
 
 
-def process(*command: object) -> float:
-    began = time.perf_counter()
-    subprocess.run(list(map(str, command)), check=True, stderr=subprocess.DEVNULL)
-    return time.perf_counter() - began
-
-
-def measure(model: str, task: str, work: Work, python: str, scratch: Path) -> list[list[str]]:
+def measure(model: str, task: str, work: Work, python: str, scratch: Path) -> list[str]:
     source, out = scratch / "in.jsonl", scratch / "out.json"
     source.write_text("".join(f"{json.dumps(row)}\n" for row in work.rows))
-    twin = (python, Path(__file__).with_name("twin.py"), task, model, source, out)
-    process(*twin)
-    theirs = json.loads(out.read_text())
-    wanted = list(map(TASKS[task][2], theirs["results"]))
+    twin = (python, Path(__file__).with_name("twin.py"), task, model, source, out, "8")
+    subprocess.run(twin, check=True, stderr=subprocess.DEVNULL)
+    wanted = list(map(TASKS[task][2], json.loads(out.read_text())["results"]))
     runs = [c.isolated(ours, model, task, p, work.rows) for p in ("f32", "auto", "int8")]
-    command = (sys.executable, "-m", "graphrt", task, "-m", model, "-f", source)
-    whole = process(*twin, theirs["batch"]) / process(*command, "-o", scratch / "out.jsonl")
-    scores = [f"{100 * work.score(each):.2f}" for each in (wanted, *(run[1] for run in runs))]
-    rate = len(work.rows) / runs[1][0]
-    return [
-        [work.metric, *scores, *(agreement(results, wanted) for _, results in runs[:2])],
-        [
-            f"{len(work.rows):,}",
-            f"{rate:,.0f}",
-            f"{theirs['seconds'] / runs[1][0]:.1f}",
-            f"{whole:.1f}",
-        ],
-    ]
+    scores = [f"{100 * work.score(each):.2f}" for each in (wanted, *runs)]
+    return [work.metric, *scores, *(agreement(results, wanted) for results in runs[:2])]
 
 
 def main() -> None:
     parser = c.options(__doc__)
     parser.add_argument("--transformers4", default=sys.executable, help="a Python that has it")
     parser.add_argument("--only", type=c.names, default=[""], help="parts of models' names")
-    args, speeds = c.begin(parser), []
+    args = c.begin(parser)
     gaps = [f"{name}: rows that differ, worst gap" for name in ("f32", "Default")]
     c.table("Scores", ["Model", "Task", "Measure", "Twin", "f32", "Default", "int8", *gaps])
     for model, (task, work) in jobs(args.data).items():
         if any(part in model for part in args.only):
             python = args.transformers4 if task == "answer" else sys.executable
             with tempfile.TemporaryDirectory() as scratch:
-                scores, speed = measure(model, task, work, python, Path(scratch))
+                scores = measure(model, task, work, python, Path(scratch))
             c.row(model.split("/")[1], task, *scores)
-            speeds.append([model.split("/")[1], task, *speed])
-    c.table("Speed", ["Model", "Task", "Rows", "Rows/s", "Times the twin: call", "Process"])
-    for row in speeds:
-        c.row(*row)
 
 
 if __name__ == "__main__":

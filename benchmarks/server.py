@@ -26,6 +26,7 @@ import numpy as np
 from llama_files import gguf_file
 
 SECONDS, OVERLOAD_SECONDS = 6, 60
+HEALTH = b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n"
 Check = Callable[[int, int, bytes], None]  # Takes the request's number, the status and the body.
 
 
@@ -85,7 +86,7 @@ def running(*command: object) -> Iterator[tuple[int, int]]:
         try:
             for _ in range(600):
                 try:
-                    asyncio.run(clients(port, [request("ready?")], 1, 0.05))
+                    asyncio.run(clients(port, [HEALTH], 1, 0.05))
                     break
                 except (OSError, AssertionError):
                     time.sleep(0.2)
@@ -102,6 +103,8 @@ def twin(model: str, port: int) -> None:
     from sentence_transformers import SentenceTransformer
 
     app, encoder, waiting, busy = FastAPI(), SentenceTransformer(model), [], asyncio.Lock()
+
+    app.get("/health")(lambda: None)
 
     @app.post("/v1/embeddings")
     async def embeddings(body: dict = Body()):  # noqa: B008
@@ -143,10 +146,9 @@ async def overload(port: int, pid: int, singles: list[bytes], vectors: np.ndarra
     def note_memory(*_: object) -> None:
         memory.append(int(c.proc_field(f"/proc/{pid}/status", "VmRSS").split()[0]) >> 10)
 
-    health = [b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n"]
     _, times = await asyncio.gather(
         clients(port, singles, 320, OVERLOAD_SECONDS, check),
-        clients(port, health, 1, OVERLOAD_SECONDS, note_memory, rest=0.2),
+        clients(port, [HEALTH], 1, OVERLOAD_SECONDS, note_memory, rest=0.2),
     )
     print(f"\n320 clients for {OVERLOAD_SECONDS} s, each vector checked: statuses {dict(statuses)}")
     print(

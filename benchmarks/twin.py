@@ -9,6 +9,7 @@ length, so that batches need little padding. Answering needs transformers 4.
 from __future__ import annotations
 
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -38,9 +39,19 @@ def pipeline(task: str, model: str, **options: object) -> Run:
     return lambda rows, batch: run([row.get("text", row) for row in rows], batch_size=batch)
 
 
+def generate(model: str) -> Run:
+    import transformers
+
+    run = transformers.pipeline("text-generation", model, device="cpu", dtype="float32")
+    return lambda rows, _: [
+        run(x["text"], max_new_tokens=x["tokens"], do_sample=False) for x in rows
+    ]
+
+
 TWINS: dict[str, Callable[[str], Run]] = {
     "embed": embed,
     "rerank": rerank,
+    "generate": generate,
     "classify": lambda model: pipeline("text-classification", model),
     "tag": lambda model: pipeline("token-classification", model, aggregation_strategy="first"),
     "answer": lambda model: pipeline("question-answering", model),
@@ -59,8 +70,11 @@ def main(task: str, model: str, source: str, out: str, batch: str = "") -> None:
     order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index].values())))
     rows, run = [rows[index] for index in order], TWINS[task](model)
     some = rows[len(rows) // 2 :][: 32 if task in ("rerank", "answer") else 96]
-    size = int(batch) if batch else min((4, 1, 8, 32), key=lambda n: timed(run, some, n)[0])
+    sizes = [size for size in (4, 1, 8, 32) if size == 1 or size < 2 * len(rows)]
+    size = int(batch) if batch else min(sizes, key=lambda n: timed(run, some, n)[0])
     seconds, results = timed(run, rows, size)
+    if not batch and seconds < 1:
+        seconds = statistics.median(timed(run, rows, size)[0] for _ in range(5))
     results = [result for _, result in sorted(zip(order, results, strict=True))]
     facts = {"seconds": seconds, "batch": size, "results": results}
     Path(out).write_text(json.dumps(facts, default=float))
