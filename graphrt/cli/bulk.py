@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from graphrt.cli.options import Opener, check_suffix, is_stdout
-from graphrt.cli.rows import choose_writer, opened, placing
+from graphrt.cli.options import Opener, check_suffix, is_stdout, opened
+from graphrt.cli.rows import choose_writer, placing
 from graphrt.cli.texts import Texts
 from graphrt.errors import TruncationWarning
 from graphrt.progress import progress

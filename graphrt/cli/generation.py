@@ -13,8 +13,8 @@ from typing import Any
 
 import click
 
-from graphrt.cli.options import Command, Opener, json_option, output_option, with_model
-from graphrt.cli.rows import choose_writer, opened
+from graphrt.cli.options import Command, Opener, json_option, opened, output_option, with_model
+from graphrt.cli.rows import choose_writer
 from graphrt.cli.texts import Texts, with_texts
 from graphrt.errors import InputError
 from graphrt.progress import progress

@@ -15,7 +15,7 @@ from graphrt.cli.options import (
     json_option,
     output_option,
     with_model,
-    writing,
+    write_text,
 )
 from graphrt.cli.texts import Texts, with_texts
 from graphrt.drawing.boxes import printable
@@ -130,8 +130,7 @@ def graph(
         text = (
             inspection.page(texts.all(), stage) if form == "html" else inspection.dump(stage, form)
         )
-    with writing(output) as file:
-        return print(text, file=file)
+    return write_text(output, text)
 
 
 def _inspect(open_model: Opener, entry: str | None) -> Inspection:
@@ -168,8 +167,7 @@ def profile(
     inspection = inspect(open_model(), entry)
     timed = inspection.profile(texts.all())
     if output:
-        with writing(output) as file:
-            print(timed.chrome_trace(), file=file)
+        write_text(output, timed.chrome_trace())
     if as_json:
         for each in timed.kernels:
             click.echo(json.dumps(each._asdict() | {"gops": each.gops, "gbs": each.gbs}))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any
 
 import click
 
@@ -138,10 +138,15 @@ def check_suffix(output: Path | None, *written: str) -> None:
 
 
 @contextmanager
-def writing(output: Path | None) -> Iterator[TextIO]:
+def opened(output: Path | None) -> Iterator[IO[bytes]]:
     if output is None or is_stdout(output):
-        yield sys.stdout
-        sys.stdout.flush()
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
     else:
-        with replacing(output) as draft, draft.open("w", encoding="utf-8") as file:
+        with replacing(output) as draft, draft.open("wb") as file:
             yield file
+
+
+def write_text(output: Path | None, text: str) -> None:
+    with opened(output) as file:
+        file.write(f"{text}\n".encode(errors="backslashreplace"))

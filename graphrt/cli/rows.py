@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 import click
 
-from graphrt.cli.options import check_suffix, is_stdout
+from graphrt.cli.options import check_suffix
 from graphrt.errors import Error
-from graphrt.files import replacing
 from graphrt.tables.batch import Batch
 from graphrt.tables.writing import WRITERS, JsonWriter, TextWriter, Writer
 
@@ -24,15 +21,6 @@ def choose_writer(output: Path | None, as_json: bool, vectors: bool) -> type[Wri
     if output and as_json and kind not in (None, JsonWriter):
         raise click.UsageError(f"--json cannot be written to a {output.suffix} file")
     return kind or (JsonWriter if as_json else TextWriter)
-
-
-@contextmanager
-def opened(output: Path | None) -> Iterator[IO[bytes]]:
-    if output is None or is_stdout(output):
-        yield sys.stdout.buffer
-    else:
-        with replacing(output) as draft, draft.open("wb") as file:
-            yield file
 
 
 @contextmanager

@@ -140,6 +140,12 @@ class Blueprint:
         for file in self.files:
             file.verify()
 
+    def not_finite(self, where: str = "") -> ModelError:
+        return ModelError(
+            f"{self.name} gave NaN or infinity{where}; "
+            "its weights or its builder are at fault, and `graphrt check` shows where"
+        )
+
     def release(self) -> None:
         for file in self.files:
             file.release()

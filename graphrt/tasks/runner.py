@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from graphrt.errors import InputError, ModelError, TruncationWarning
+from graphrt.errors import InputError, TruncationWarning
 from graphrt.formats.tokenizer import Encoded
 from graphrt.graph.op import Array
 from graphrt.graph.origin import frames_inside
@@ -107,10 +107,7 @@ class Runner:
             index = next(
                 n for n, x in zip(owners, results, strict=True) if not np.isfinite(x).all()
             )
-            raise ModelError(
-                f"{self.blueprint.name} gave NaN or infinity for item {index}; "
-                "its weights or its builder are at fault, and `graphrt check` shows where"
-            )
+            raise self.blueprint.not_finite(f" for item {index}")
         return results
 
     def _count_lookups(self, tokens: int) -> None:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from graphrt import ops
-from graphrt.errors import InputError, ModelError
+from graphrt.errors import InputError
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
 from graphrt.graph.sizes import fixed
@@ -88,10 +88,7 @@ class Session:
         inputs = {name: np.array(x, np.int32) for name, x in {"ids": ids, **more}.items()}
         (result,) = self._run(program, {"n": len(ids), "past": len(self.tokens)}, inputs).values()
         if not np.isfinite(result).all():
-            raise ModelError(
-                f"{self._programs.catalogue.blueprint.name} gave NaN or infinity; "
-                "its weights or its builder are at fault, and `graphrt check` shows where"
-            )
+            raise self._programs.catalogue.blueprint.not_finite()
         self.tokens += ids
         return result
 
