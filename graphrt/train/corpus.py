@@ -65,20 +65,15 @@ class Corpus:
     def example(self, pairs: Sequence[Pair], number: int, random: np.random.Generator) -> Example:
         """Half the time the second passage is another pair's, and then the target is 1."""
         swapped = int(random.random() < 0.5)
-        own, other = (
-            pairs[number],
-            pairs[(number + swapped * int(random.integers(1, len(pairs)))) % len(pairs)],
-        )
+        ahead = swapped * int(random.integers(1, len(pairs)))
+        own, other = pairs[number], pairs[(number + ahead) % len(pairs)]
         sizes = [own.middle - own.start, other.stop - other.middle]
         sizes[1] = min(sizes[1], self._room - min(sizes[0], self._room // 2))
         sizes[0] = min(sizes[0], self._room - sizes[1])
-        first, second = (
-            self.tokens[own.middle - sizes[0] : own.middle],
-            self.tokens[other.middle : other.middle + sizes[1]],
-        )
-        ids = np.array(
-            [self._roles["cls"], *first, self._roles["sep"], *second, self._roles["sep"]]
-        )
+        first = self.tokens[own.middle - sizes[0] : own.middle]
+        second = self.tokens[other.middle : other.middle + sizes[1]]
+        cls, sep = self._roles["cls"], self._roles["sep"]
+        ids = np.array([cls, *first, sep, *second, sep])
 
         places = random.choice(sum(sizes), max(1, round(_MASKED * sum(sizes))), replace=False)
         places = np.sort(places + 1 + (places >= len(first)))
@@ -126,9 +121,8 @@ class Corpus:
 
     def _tokenised(self, groups: Iterator[list[str]]) -> Iterator[list[list[int]]]:
         while some := list(itertools.islice(groups, _LINES_AT_ONCE)):
-            done = iter(
-                self._backend.encode_batch_fast([*itertools.chain(*some)], add_special_tokens=False)
-            )
+            texts = list(itertools.chain(*some))
+            done = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
             for group in some:
                 yield [[n for n in next(done).ids if n not in self._special] for _ in group]
 
@@ -139,8 +133,10 @@ def is_paired(lines: Lines, name: str, asked: bool | None) -> bool:
     for number, line in enumerate(lines(), 1):
         if line.strip():
             count += 1
-            endings.update([line.rpartition("\t")[2]] * (len(endings) <= _FEW_LABELS))
-            odd += [number] * (line.count("\t") != 1 or not all(map(str.strip, line.split("\t"))))
+            if len(endings) <= _FEW_LABELS:
+                endings.add(line.rpartition("\t")[2])
+            if line.count("\t") != 1 or not all(map(str.strip, line.split("\t"))):
+                odd.append(number)
     if not count:
         raise InputError(f"{name} has no text")
     paired = len(odd) < count / 2 if asked is None else asked

@@ -83,10 +83,10 @@ def job(
         raise InputError(f"{model} is a file; fine-tune the folder or hub model that it came from")
     checkpoint = Checkpoint.read(folder)
     settings = _classifying(checkpoint.settings, list(numbers))
+    cfg = Config(settings)
     with LOADING:
-        architecture = find_architecture(
-            cfg := Config(settings), None if builder is None else run_builder_file(builder)
-        )
+        own = None if builder is None else run_builder_file(builder)
+        architecture = find_architecture(cfg, own)
     pipeline = read_pipeline(settings)
     if checkpoint.sentence.lower_case and not pipeline.lowers:
         raise ModelError(
@@ -107,14 +107,8 @@ def job(
     config = {key: x for key, x in settings.values.items() if key != "num_labels"}
     files = _tokenizer_files(settings.path.parent, length) | {"config.json": as_json(config)}
     content = (repr(each).encode() for each in (*examples, *held_out))
-    return Job(
-        network,
-        Data(len(examples), lambda n, _: examples[n], held_out),
-        options,
-        cfg.model_type,
-        files,
-        digest(content),
-    )
+    learned = Data(len(examples), lambda n, _: examples[n], held_out)
+    return Job(network, learned, options, cfg.model_type, files, digest(content))
 
 
 def _is_kept(name: str) -> bool:
@@ -124,18 +118,15 @@ def _is_kept(name: str) -> bool:
 
 def _classifying(settings: Settings, labels: list[str]) -> Settings:
     values = {key: value for key, value in settings.values.items() if key not in _STALE}
-    return Settings(
-        settings.path,
-        values
-        | {
-            "architectures": naming.classes(settings.get("model_type", str, ""), ["classify"]),
-            "problem_type": "single_label_classification",
-            "dtype": "float32",
-            "num_labels": len(labels),
-            "id2label": {str(number): name for number, name in enumerate(labels)},
-            "label2id": {name: number for number, name in enumerate(labels)},
-        },
-    )
+    values |= {
+        "architectures": naming.classes(settings.get("model_type", str, ""), ["classify"]),
+        "problem_type": "single_label_classification",
+        "dtype": "float32",
+        "num_labels": len(labels),
+        "id2label": {str(number): name for number, name in enumerate(labels)},
+        "label2id": {name: number for number, name in enumerate(labels)},
+    }
+    return Settings(settings.path, values)
 
 
 def _examples(rows: Labelled, tokenizer: Tokenizer, numbers: dict[str, int]) -> list[Example]:

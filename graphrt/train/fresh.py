@@ -40,9 +40,8 @@ class Fresh:
                 "give it in a function under @builder.sizes"
             )
         if known is None and shape is not None:
-            rows: Any = self._size(name.removesuffix(".weight")) or self._cfg.get(
-                "hidden_size", shape[-1]
-            )
+            rows: Any = self._size(name.removesuffix(".weight"))
+            rows = rows or self._cfg.get("hidden_size", shape[-1])
             known = tuple(fixed(rows if size is None else size) for size in shape)
         if isinstance(known, np.ndarray):
             values = known
@@ -50,9 +49,8 @@ class Fresh:
             values = np.full(known, float(name.endswith("weight")))
         else:  # Each has its own generator, so that the order of building does not matter.
             random = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
-            values = random.standard_normal(known, np.float32) * self._cfg.get(
-                "initializer_range", 0.02
-            )
+            spread = self._cfg.get("initializer_range", 0.02)
+            values = random.standard_normal(known, np.float32) * spread
         self.made.append(constant(name, values.astype(np.float32))())
         return self.made[-1]
 

@@ -38,9 +38,8 @@ def read_labelled(
                 raise no_such_columns(batch.place(index), [label], row, "--label")
             found.labels.append(_label(row[names[0]], batch.place(index)))
     if not found.items:
-        raise InputError(
-            f"{data if isinstance(data, str | os.PathLike) else 'the data'} has no rows"
-        )
+        name = data if isinstance(data, str | os.PathLike) else "the data"
+        raise InputError(f"{name} has no rows")
     if (empty := sum(not "".join(item).strip() for item in found.items)) == len(found.items):
         raise InputError("every text is empty; is that the right column?")
     if empty:
@@ -81,10 +80,7 @@ def _label(value: Any, place: str) -> str:
 
 
 def classes_of(labels: Sequence[str]) -> list[str]:
-    names = sorted(
-        set(labels),
-        key=lambda name: (float(name) if _WHOLE.fullmatch(name) else math.inf, name),
-    )
+    names = sorted(set(labels), key=lambda x: (float(x) if _WHOLE.fullmatch(x) else math.inf, x))
     words = [name for name in names if not _WHOLE.fullmatch(name)]
     if words and words != names and _MISSING.issuperset(map(str.casefold, words)):
         raise InputError(f"among numbers, the label {words[0]!r} looks missing; remove those rows")

@@ -74,20 +74,16 @@ class Network:
             }
         self.positions, self.classes = text.max_length, dict[str, int]()
         for task, rows in logits.items():
-            self.classes[task] = fixed(
-                check_rows(rows, "a head", "m" if task == "fill_mask" else 1).shape[1]
-            )
-            graph.output(
-                task, _scores(graph, task, rows.named(LOGITS) if len(tasks) == 1 else rows)
-            )
+            check_rows(rows, "a head", "m" if task == "fill_mask" else 1)
+            self.classes[task] = fixed(rows.shape[1])
+            if len(tasks) == 1:
+                rows.named(LOGITS)
+            graph.output(task, _scores(graph, task, rows))
 
         found = {x: stored.label for x, (stored, _) in leaves(graph).items() if x.dtype == "f32"}
         labels = {x: label for x, label in found.items() if label != ARRAY_LABEL}
-        self.optimiser = AdamW(
-            {label: tuple(map(fixed, x.shape)) for x, label in labels.items()},
-            options,
-            self._loader,
-        )
+        shapes = {label: tuple(map(fixed, x.shape)) for x, label in labels.items()}
+        self.optimiser = AdamW(shapes, options, self._loader)
         for x, values in compute(labels, {}, {}):
             self.weights[labels[x]][...] = values
         # The names of the tensors that the encoder reads, and that each task does.
@@ -98,9 +94,8 @@ class Network:
         parameters = {
             x: Parameter(label, self.weights[label], "f32")() for x, label in labels.items()
         }
-        self._graph = graph.with_outputs(
-            dict(zip(tasks, substituted([*graph.outputs.values()], parameters), strict=True))
-        )
+        outputs = substituted([*graph.outputs.values()], parameters)
+        self._graph = graph.with_outputs(dict(zip(tasks, outputs, strict=True)))
 
     @property
     def weights(self) -> dict[str, Array]:
@@ -156,9 +151,8 @@ class Network:
         sums = {task: np.zeros(2) for task in self.tasks}
         for part in chunks([len(each["ids"]) for each in batch], _TOKENS_PER_RUN):
             lengths, inputs = program.gather(batch[part.start : part.stop])
-            for task, rows in program.run(
-                lengths, inputs, Crew(self._loader.threads), part, totals
-            ).items():
+            scores = program.run(lengths, inputs, Crew(self._loader.threads), part, totals)
+            for task, rows in scores.items():
                 sums[task] += rows.reshape(-1, 2).sum(axis=0, dtype=np.float64)
         counts = {task: sum(len(each[task]) for each in batch) for task in self.tasks}
         return {task: Score(*(sums[task] / counts[task]).tolist()) for task in self.tasks}
@@ -168,12 +162,14 @@ def _rates(cfg: Config, everywhere: float | None) -> Rates:
     """Of dropout, under each family's names for them."""
 
     def rate(usual: float, *keys: str) -> float:
-        for key in keys if everywhere is None else ():
+        if everywhere is not None:
+            return everywhere
+        for key in keys:
             if (value := cfg.get(key, -1.0)) != -1:
                 if not 0 <= value < 1:
                     raise ModelError(f"the config's {key} must be from 0 to under 1, not {value}")
                 return float(value)
-        return usual if everywhere is None else everywhere
+        return usual
 
     hidden = rate(0.1, "hidden_dropout_prob", "dropout", "mlp_dropout")
     return Rates(

@@ -42,12 +42,10 @@ class AdamW:
         self.weights, self.gradients = self.state["weights"], views(self._blocks["gradients"])
         self.steps, self._clip, self._threads = 0, options.clip, loader.threads
         # Norms and biases do not decay.
-        self._decays = np.repeat(
-            [options.weight_decay * (len(x) > 1) for x in shapes.values()], counts
-        ).astype(np.float32)
-        self._measure, self._update = (
-            loader.load(x, "optimiser") for x in (_measuring(), _updating())
-        )
+        decays = [options.weight_decay * (len(shape) > 1) for shape in shapes.values()]
+        self._decays = np.repeat(decays, counts).astype(np.float32)
+        self._measure = loader.load(_measuring(), "optimiser")
+        self._update = loader.load(_updating(), "optimiser")
 
     def step(self, rate: float) -> float:
         """Use the gradients and clear them. Gives their length, and stops if that is not finite."""
@@ -58,9 +56,8 @@ class AdamW:
             first, second = (1 - beta**self.steps for beta in _BETAS)
             clipping = min(self._clip / (length + 1e-6), 1) if self._clip else 1
             numbers = np.array([rate, clipping, rate / first, second**-0.5], np.float32)
-            self._update.run(
-                lengths, {"numbers": numbers, "decays": self._decays}, crew, [0], self._blocks
-            )
+            inputs = {"numbers": numbers, "decays": self._decays}
+            self._update.run(lengths, inputs, crew, [0], self._blocks)
         return length
 
 

@@ -32,10 +32,9 @@ class Options:
         given = {name: value for name, value in given.items() if value is not None}
         if {"epochs", "steps"} <= set(given):
             raise InputError("give epochs or steps, not both")
-        length: dict[str, Any] = (
-            {"epochs": None, "steps": None} if {"epochs", "steps"} & set(given) else {}
-        )
-        return Options(**usual | length | given)
+        if {"epochs", "steps"} & set(given):
+            usual |= {"epochs": None, "steps": None}
+        return Options(**usual | given)
 
     def __post_init__(self) -> None:
         check_count(self.batch_size, "batch_size")

@@ -84,9 +84,8 @@ def job(
     paired, path = is_paired(lines, name, pairs), Path(name)
     if vocabulary is None:
         lowercase = lowercase is not False
-        tokens = learn_vocabulary(
-            lines, values["vocab_size"], word_piece(path, SPECIALS, lowercase).backend
-        )
+        splitter = word_piece(path, SPECIALS, lowercase).backend
+        tokens = learn_vocabulary(lines, values["vocab_size"], splitter)
     else:
         tokens = _read_vocabulary(vocabulary)
     pipeline = word_piece(Path(vocabulary or name), tokens, lowercase)
@@ -108,14 +107,8 @@ def job(
     random = np.random.default_rng(0)  # So that runs with any seed are scored alike.
     held_out = [other.example(held, number, random) for number in range(len(held))]
 
-    network = Network(
-        Config(Settings(settings.path, values | {"num_labels": 2})),
-        built,
-        {},
-        _TASKS,
-        options,
-        threads,
-    )
+    cfg = Config(Settings(settings.path, values | {"num_labels": 2}))
+    network = Network(cfg, built, {}, _TASKS, options, threads)
     _check(network, values, length)
     tokenizer = {
         "tokenizer_class": "BertTokenizer",
@@ -123,24 +116,15 @@ def job(
         "strip_accents": pipeline.backend.normalizer.strip_accents,
         "model_max_length": length,
     }
+    classes = naming.classes(values["model_type"], _TASKS)
     files = {
-        "config.json": as_json(
-            values | {"architectures": naming.classes(values["model_type"], _TASKS)}
-        ),
+        "config.json": as_json(values | {"architectures": classes}),
         "tokenizer_config.json": as_json(tokenizer),
         "vocab.txt": "".join(f"{token}\n" for token in tokens).encode(),
     }
-    data = Data(
-        len(learned), lambda number, random: text.example(learned, number, random), held_out
-    )
-    return Job(
-        network,
-        data,
-        options,
-        values["model_type"],
-        files,
-        digest([text.tokens, repr((learned, held_out)).encode()]),
-    )
+    data = Data(len(learned), lambda n, random: text.example(learned, n, random), held_out)
+    content = digest([text.tokens, repr((learned, held_out)).encode()])
+    return Job(network, data, options, values["model_type"], files, content)
 
 
 def _settings(
@@ -160,11 +144,10 @@ def _settings(
     for option, (key, usual) in _SIZES.items():
         width = values.get("hidden_size", 0)  # It is settled before those that follow from it.
         usual = usual or (max(width // 64, 1) if option == "heads" else 4 * width)
-        values[key] = (
-            (settings.count(key) or usual)
-            if sizes[option] is None
-            else check_count(sizes[option], option)
-        )
+        if sizes[option] is None:
+            values[key] = settings.count(key) or usual
+        else:
+            values[key] = check_count(sizes[option], option)
     if (width := values["hidden_size"]) % (heads := values["num_attention_heads"]):
         raise InputError(f"{heads} attention heads do not divide the width, {width}")
     if values["vocab_size"] < 64:

@@ -30,9 +30,8 @@ class Report:
     folder: Path
     steps: int
     parameters: int
-    scores: dict[
-        str, float
-    ]  # Of the last steps, and with "held_out_" before them, of any such data.
+    # Of the last steps, and with "held_out_" before them, of any such data.
+    scores: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -50,14 +49,11 @@ class Data:
             return np.random.default_rng([options.seed, 1, epoch]).permutation(self.size)
 
         def batch(step: int) -> tuple[list[Example], list[int]]:
-            first, random = (
-                step % per_epoch * options.batch_size,
-                np.random.default_rng([options.seed, 2, step]),
-            )
+            first = step % per_epoch * options.batch_size
+            random = np.random.default_rng([options.seed, 2, step])
             chosen = order(step // per_epoch)[first : first + options.batch_size].tolist()
-            return [self.example(n, random) for n in chosen], random.integers(
-                2**31, size=len(chosen)
-            ).tolist()
+            examples = [self.example(n, random) for n in chosen]
+            return examples, random.integers(2**31, size=len(chosen)).tolist()
 
         return batch
 
@@ -94,13 +90,13 @@ class Job:
                 scores, length = network.learn(*batch(step), rate)
                 entry = {"step": step + 1, **self._named(scores), "lr": rate, "gradient": length}
                 log.append(entry := entry | {"seconds": round(time.perf_counter() - began, 4)})
-                if saves := len(log) % save_every == 0 or len(log) == steps:
+                saves, held_out = len(log) % save_every == 0 or len(log) == steps, {}
+                if saves:
                     # With no other data, this batch shows whether the new weights are sound.
                     held_out = self._named(network.score(self.data.held_out or batch(step)[0]))
-                    entry |= {
-                        f"held_out_{key}": x for key, x in held_out.items() if self.data.held_out
-                    }
-                if not np.isfinite([*entry.values(), *(held_out.values() if saves else ())]).all():
+                if self.data.held_out:
+                    entry |= {f"held_out_{key}": x for key, x in held_out.items()}
+                if not np.isfinite([*entry.values(), *held_out.values()]).all():
                     kept = f"{folder.path} keeps step {saved:,}" if saved else "nothing was saved"
                     raise ModelError(
                         f"the loss is not finite at step {step + 1:,}, and {kept}; "
