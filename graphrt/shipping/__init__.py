@@ -22,6 +22,5 @@ def convert(
     from graphrt.shipping import conversion  # It imports the whole compiler.
 
     conversion.check_request(output, type)
-    return conversion.convert(
-        model if isinstance(model, Model) else load(model), output, type, progress
-    )
+    loaded = model if isinstance(model, Model) else load(model)
+    return conversion.convert(loaded, output, type, progress)

@@ -33,9 +33,8 @@ def convert(
     model: Model, output: str | os.PathLike[str], asked: str, progress: Progress
 ) -> Converted:
     blueprint, path = model.blueprint, Path(output).expanduser()
-    if path.exists() and any(
-        path.samefile(file.path) for file in blueprint.files if file.path.exists()
-    ):
+    sources = (file.path for file in blueprint.files if file.path.exists())
+    if path.exists() and any(map(path.samefile, sources)):
         raise InputError(f"{path} is the model itself; write the new one to another file")
     blueprint.verify()
     wanted = results(model, blueprint)

@@ -38,9 +38,8 @@ class Encoder:
             elif dtype == held:
                 yield stored
             elif dtype in ENCODINGS:
-                yield self._quantiser(dtype).encode(
-                    rows, np.ones(1, np.float32) if importance is None else importance
-                )
+                weights = np.ones(1, np.float32) if importance is None else importance
+                yield self._quantiser(dtype).encode(rows, weights)
             elif dtype == "bf16":
                 yield _rounded_off(rows.view(np.uint32), 16).astype(np.uint16)
             else:
@@ -52,26 +51,21 @@ class Encoder:
 
 def _slabs(tensor: Tensor) -> Iterator[tuple[Array, Array]]:
     """Runs of each matrix's rows, in whole tiles: as they are stored, and as numbers."""
-    stored = (
-        None if isinstance(tensor.op, Rescale) and tensor.op.tile != TILE else stored_as(tensor)
-    )
-    whole = (
-        [x.op.reference() for x in tensor.inputs or [tensor]]
-        if stored
-        else [*dict(compute([tensor], {}, {})).values()]
-    )
+    retiled = isinstance(tensor.op, Rescale) and tensor.op.tile != TILE
+    if stored := bool(stored_as(tensor)) and not retiled:
+        whole = [x.op.reference() for x in tensor.inputs or [tensor]]
+    else:
+        whole = [values for _, values in compute([tensor], {}, {})]
     stacks = [np.atleast_2d(x).reshape(-1, *np.atleast_2d(x).shape[-2:]) for x in whole]
     step = max(_SLAB // (fixed(tensor.shape[-1]) if tensor.ndim else 1) // TILE[0], 1) * TILE[0]
     for matrix, *scales in zip(*stacks, strict=True):
         for first in range(0, len(matrix), step):
             slab = np.ascontiguousarray(matrix[first : first + step])
-            tiles = [x[first // TILE[0] :] for x in scales]
-            yield (
-                slab,
-                np.asarray(tensor.op.reference(slab, *tiles), np.float32)
-                if stored and tensor.inputs
-                else slab,
-            )
+            if stored and tensor.inputs:
+                tiles = [x[first // TILE[0] :] for x in scales]
+                yield slab, np.asarray(tensor.op.reference(slab, *tiles), np.float32)
+            else:
+                yield slab, slab
 
 
 def _byte_floats(rows: Array) -> tuple[Array, Array]:

@@ -24,9 +24,8 @@ from graphrt.tasks.samples import HELD_OUT_TEXTS
 
 Results = list[dict[str, Array]]
 _RELEASE_SECONDS = 0.05
-_LEAST_IMPORTANCE = (
-    0.1  # Of the average. A channel that is quiet in a short sample may not stay so.
-)
+# Of the average. A channel that is quiet in a short sample may not stay so.
+_LEAST_IMPORTANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,9 @@ def column_importance(model: Model) -> dict[Tensor, Array]:
             names[w].append(x.key)
             if x.key not in outputs:
                 outputs[x.key] = ops.sum(x * x, axis=range(x.ndim - 1))
-    seen = (
-        _run(model, model.blueprint, model.graph.with_outputs(outputs), model.samples())
-        if outputs
-        else []
-    )
+    if not outputs:
+        return {}
+    seen = _run(model, model.blueprint, model.graph.with_outputs(outputs), model.samples())
     importance = {}
     for w, keys in names.items():
         power = np.sum([each[key] for each in seen for key in keys], axis=0)

@@ -83,9 +83,8 @@ class _Groups:
 
     def __init__(self, graph: Graph, encoding: Encoding) -> None:
         self.encoding = encoding
-        self.x, self.w = (
-            graph.input(name, ["n", encoding.group])[:, None] for name in ("x", "weights")
-        )
+        self.x = graph.input("x", ["n", encoding.group])[:, None]
+        self.w = graph.input("weights", ["n", encoding.group])[:, None]
 
     def codes(self, line: Line) -> Tensor:
         (scale, offset), (low, high) = line, self.encoding.codes.span

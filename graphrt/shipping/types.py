@@ -28,9 +28,8 @@ class Choices(NamedTuple):
 
 
 def _low(*matrices: str) -> Choices:
-    return Choices(
-        [*matrices], ["q6_k", "q5_1" if "q4_1" in matrices else "q5_0"], ["q6_k", "q8_0"]
-    )
+    words = ["q6_k", "q5_1" if "q4_1" in matrices else "q5_0"]
+    return Choices([*matrices], words, ["q6_k", "q8_0"])
 
 
 TYPES = {
@@ -83,9 +82,8 @@ def choose_types(graph: Graph, names: dict[Tensor, str], asked: str) -> dict[Ten
             options = choices.words
         else:
             options = choices.matrices if tensor in matrices else []
-        types[tensor] = next(
-            (x for x in options if row_bytes(x, fixed(tensor.shape[-1]))), choices.rest
-        )
+        fitting = (x for x in options if row_bytes(x, fixed(tensor.shape[-1])))
+        types[tensor] = next(fitting, choices.rest)
     return types
 
 
