@@ -91,11 +91,8 @@ class Weights:
         elif not isinstance(name, str):  # It was taken for a tensor, and indexed.
             raise self._missing(self._path[:-1])
         whole = f"{self._path}{name}"
-        if (
-            whole in self._names
-            or name in ("weight", "bias")
-            or (self._maker and self._maker.has(whole))
-        ):
+        is_tensor = whole in self._names or name in ("weight", "bias")
+        if is_tensor or (self._maker and self._maker.has(whole)):
             return self.tensor(str(name))
         child = object.__new__(Weights)
         vars(child).update(vars(self), _path=f"{self._path}{name}.")
@@ -134,9 +131,8 @@ class Weights:
         elif stored_name in self._tensors:
             tensor = self._made[stored_name] = weights(stored_name, *self._tensors[stored_name])
         elif self._maker:
-            tensor = self._made[stored_name] = self._maker.make(
-                stored_name, None if shape is None else tuple(shape)
-            )
+            sizes = None if shape is None else tuple(shape)
+            tensor = self._made[stored_name] = self._maker.make(stored_name, sizes)
         else:
             raise self._missing(stored_name)
         wanted = tuple(
@@ -159,13 +155,9 @@ class Weights:
         return error
 
     def _nearest(self, name: str) -> str:
-        names = self._sorted
-        place = bisect.bisect(names, name)
-        nearest = max(
-            names[max(place - 4, 0) : place + 4],
-            key=lambda other: _likeness(name, other),
-            default="",
-        )
+        place = bisect.bisect(self._sorted, name)
+        near = self._sorted[max(place - 4, 0) : place + 4]
+        nearest = max(near, key=lambda other: _likeness(name, other), default="")
         return f" (the nearest is {nearest})" if _likeness(name, nearest)[0] > 2 else ""
 
 

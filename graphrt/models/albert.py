@@ -1,12 +1,7 @@
 """ALBERT: Lan et al., 2020. Narrow embeddings, and layers that share their weights."""
 
 from graphrt import ops
-from graphrt.blocks import (
-    activation,
-    attention,
-    layer_norm,
-    linear,
-)
+from graphrt.blocks import activation, attention, layer_norm, linear
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import embeddings, epsilon, finish_layer

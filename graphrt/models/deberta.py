@@ -3,13 +3,7 @@
 import numpy as np
 
 from graphrt import ops
-from graphrt.blocks import (
-    activation,
-    attention,
-    layer_norm,
-    linear,
-    split_heads,
-)
+from graphrt.blocks import activation, attention, layer_norm, linear, split_heads
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.op import Array
 from graphrt.graph.sizes import fixed
@@ -35,9 +29,8 @@ def deberta(cfg: Config, w: Weights, text: Tokens) -> Tensor:
         context = _disentangled(cfg, w.encoder, layer.attention.self, x, eps)
         x = finish_layer(x, context, parts_of(layer), activation(cfg), eps)
         if number == 0 and cfg.get("conv_kernel_size", 0):
-            x = layer_norm(
-                x + _convolved(cfg, w.encoder.conv, embedded), w.encoder.conv.LayerNorm, eps
-            )
+            conv = w.encoder.conv
+            x = layer_norm(x + _convolved(cfg, conv, embedded), conv.LayerNorm, eps)
     return x
 
 
@@ -101,9 +94,8 @@ def fill_mask(cfg: Config, w: Weights, x: Tensor) -> Tensor:
         return heads.fill_mask(cfg, w, x, eps)
     head = w.lm_predictions.lm_head
     x = layer_norm(activation(cfg)(linear(x, head.dense)), head.LayerNorm, eps)
-    return ops.mul_mat(w.embeddings.word_embeddings.weight, x) + w.tensor(
-        "lm_predictions.lm_head.bias"
-    )
+    logits = ops.mul_mat(w.embeddings.word_embeddings.weight, x)
+    return logits + w.tensor("lm_predictions.lm_head.bias")
 
 
 @deberta.sizes

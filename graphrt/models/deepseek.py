@@ -18,9 +18,8 @@ _LATENT_EPS = 1e-6  # Whatever the config gives the other norms.
 @architecture("deepseek_v2", "deepseek_v3", decoder=True)
 def deepseek(cfg: Config, w: Weights, text: Context) -> Tensor:
     cfg.require("moe_layer_freq", 1)
-    rotate = rope(
-        cfg, text.positions, cfg.qk_rope_head_dim, interleaved=cfg.get("rope_interleave", True)
-    )
+    interleaved = cfg.get("rope_interleave", True)
+    rotate = rope(cfg, text.positions, cfg.qk_rope_head_dim, interleaved=interleaved)
 
     def mix(x: Tensor, w: Weights, number: int) -> Tensor:
         dense = number < cfg.get("first_k_dense_replace", 0) or "n_routed_experts" not in cfg

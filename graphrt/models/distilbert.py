@@ -1,12 +1,7 @@
 """DistilBERT: Sanh et al., 2019."""
 
 from graphrt import ops
-from graphrt.blocks import (
-    activation,
-    attention,
-    layer_norm,
-    linear,
-)
+from graphrt.blocks import activation, attention, layer_norm, linear
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import finish_layer

@@ -1,10 +1,7 @@
 """ELECTRA: Clark et al., 2020. BERT, with embeddings that may be narrower."""
 
 from graphrt import ops
-from graphrt.blocks import (
-    layer_norm,
-    linear,
-)
+from graphrt.blocks import layer_norm, linear
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import embeddings, encoder, epsilon

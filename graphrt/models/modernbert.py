@@ -3,14 +3,7 @@
 from functools import partial
 
 from graphrt import ops
-from graphrt.blocks import (
-    activation,
-    attention,
-    distances,
-    layer_norm,
-    linear,
-    rotary,
-)
+from graphrt.blocks import activation, attention, distances, layer_norm, linear, rotary
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.blocks.positions import rotary_base
 from graphrt.graph.tensor import Tensor

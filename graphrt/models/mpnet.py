@@ -1,14 +1,7 @@
 """MPNet: Song et al., 2020. RoBERTa's positions and heads, and a learned relative bias."""
 
 from graphrt import ops
-from graphrt.blocks import (
-    activation,
-    attention,
-    buckets,
-    distances,
-    layer_norm,
-    linear,
-)
+from graphrt.blocks import activation, attention, buckets, distances, layer_norm, linear
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import epsilon, finish_layer, parts_of

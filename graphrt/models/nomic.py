@@ -6,13 +6,7 @@ Its configs have Nomic's own names for settings, or transformers', or both.
 from functools import partial
 
 from graphrt import ops
-from graphrt.blocks import (
-    activation,
-    attention,
-    layer_norm,
-    linear,
-    rotary,
-)
+from graphrt.blocks import activation, attention, layer_norm, linear, rotary
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.blocks.positions import rotary_base
 from graphrt.graph.tensor import Tensor

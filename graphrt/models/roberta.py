@@ -1,10 +1,7 @@
 """RoBERTa (Liu et al., 2019), XLM-RoBERTa and CamemBERT: BERT, with positions that start later."""
 
 from graphrt import ops
-from graphrt.blocks import (
-    layer_norm,
-    linear,
-)
+from graphrt.blocks import layer_norm, linear
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import embeddings, encoder, epsilon

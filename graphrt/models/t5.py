@@ -55,23 +55,17 @@ def _encoder(cfg: Config, w: Weights, x: Tensor) -> Tensor:
 
 
 def _bias(cfg: Config, w: Weights, distance: Tensor, causal: bool) -> Tensor:
-    count, farthest = (
-        cfg.get("relative_attention_num_buckets", 32),
-        cfg.get("relative_attention_max_distance", 128),
-    )
+    count = cfg.get("relative_attention_num_buckets", 32)
+    farthest = cfg.get("relative_attention_max_distance", 128)
     table = w.block[0].layer[0].SelfAttention.relative_attention_bias.weight
-    return ops.permute(
-        ops.get_rows(table, buckets(distance, count, farthest, causal=causal)), (2, 0, 1)
-    )
+    learned = ops.get_rows(table, buckets(distance, count, farthest, causal=causal))
+    return ops.permute(learned, (2, 0, 1))
 
 
 def _fed_forward(cfg: Config, x: Tensor, layer: Weights) -> Tensor:
     kind = cfg.settings.choice("feed_forward_proj", _FEED_FORWARDS, "relu")
-    act, y, w = (
-        ACTIVATIONS[_FEED_FORWARDS[kind]],
-        _norm(cfg, x, layer.layer_norm),
-        layer.DenseReluDense,
-    )
+    act, w = ACTIVATIONS[_FEED_FORWARDS[kind]], layer.DenseReluDense
+    y = _norm(cfg, x, layer.layer_norm)
     hidden = act(_times(y, w.wi)) if kind == "relu" else act(_times(y, w.wi_0)) * _times(y, w.wi_1)
     return x + _times(hidden, w.wo)
 
