@@ -109,10 +109,8 @@ def _map(
             raise InputError(f"the cluster has no {cpus} CPUs on one node, and one more to spare")
         ray.data.DataContext.get_current().execution_options.preserve_order = True
         size = min(batch_size, -(-count // actors))  # Whole blocks go to actors.
-        rows = ray.data.read_parquet(str(source.absolute())).repartition(
-            target_num_rows_per_block=size
-        )
-        rows.map_batches(
+        rows = ray.data.read_parquet(str(source.absolute()))
+        rows.repartition(target_num_rows_per_block=size).map_batches(
             Apply,
             fn_constructor_args=(model,),
             fn_constructor_kwargs=arguments,

@@ -143,13 +143,8 @@ class _Comparer:
         for item, (inputs, compiled) in enumerate(self._run(list(limits))):
             arrays, lengths = Signature.of(self.graph).bind(inputs)
             for x, wanted in compute(limits, arrays, lengths, compiled if afresh else {}):
-                drift = Drift(
-                    x,
-                    _error(compiled[x], wanted),
-                    limits[x],
-                    item,
-                    bool(np.isnan(compiled[x]).any()),
-                )
+                nan = bool(np.isnan(compiled[x]).any())
+                drift = Drift(x, _error(compiled[x], wanted), limits[x], item, nan)
                 worst[x] = max(worst.get(x, drift), drift, key=lambda each: (each.nan, each.error))
         return worst
 

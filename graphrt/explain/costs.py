@@ -7,11 +7,7 @@ from graphrt.graph.sizes import Dim, product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.lookups import Gather, GetRows
 from graphrt.ops.products import Product
-from graphrt.passes.groups import (
-    Group,
-    is_free,
-    is_shared,
-)
+from graphrt.passes.groups import Group, is_free, is_shared
 
 
 def operations(group: Group) -> Dim:

@@ -46,10 +46,9 @@ class Inspection:
             entry = entry or self.model.task
         self.graph = whole.select(entry)
         self._entry = entry
-        # Without its folders, as pages get passed round.
-        name = (
-            f"{Path(self.model.blueprint.name).name}: {entry}" if self.model else entry or "graph"
-        )
+        name = entry or "graph"
+        if self.model:  # Without its folders, as pages get passed round.
+            name = f"{Path(self.model.blueprint.name).name}: {entry}"
         self.title = f"{name}, {self.loader.precision} on {self.loader.target.name}"
         self.stages = ["built", *all_passes(self.loader.precision, self.loader.target), "scheduled"]
         self._graphs = [self.graph]

@@ -38,9 +38,8 @@ def step_boxes(schedule: Schedule, profile: Profile | None = None) -> list[Box]:
             writer = writers.get(home(x))
             key = None if writer is None else f"s{writer}"
             box.sources += [key] if key else []
-            box.facts.append(
-                Fact("reads", f"step {writer} : {x.type}" if key else str(x.type), key)
-            )
+            text = f"step {writer} : {x.type}" if key else str(x.type)
+            box.facts.append(Fact("reads", text, key))
         stored = (name for x in group.operands if is_shared(x) for name in stored_in(x))
         box.facts += [Fact("uses", name) for name in dict.fromkeys(stored)]
         box.facts += [Fact("writes", str(x.type)) for x in group.outputs]

@@ -87,15 +87,12 @@ class Profile:
         ]
         rest = self.seconds - sum(step.seconds for step in self.steps)
         gops = sum(step.operations for step in self.steps) / self.seconds / 1e9
-        return "\n".join(
-            [
-                *lines,
-                f"{'no kernel':20}{rest * 1e3:10.3f}{rest / self.seconds:8.1%}{'':16}  "
-                "Python, waiting",
-                f"{'all':14}{len(self.steps):6}{self.seconds * 1e3:10.3f}{1:8.1%}{gops:8,.0f}"
-                f"{'':8}  {self.summary}",
-            ]
-        )
+        lines += [
+            f"{'no kernel':20}{rest * 1e3:10.3f}{rest / self.seconds:8.1%}{'':16}  Python, waiting",
+            f"{'all':14}{len(self.steps):6}{self.seconds * 1e3:10.3f}{1:8.1%}{gops:8,.0f}"
+            f"{'':8}  {self.summary}",
+        ]
+        return "\n".join(lines)
 
     def chrome_trace(self) -> str:
         """JSON for Perfetto or chrome://tracing: one event for each part of each step."""

@@ -55,9 +55,8 @@ class Schedule:
                 yield printable(f"  read %{self.numbers[x]} : {x.type}  # {source}")
             yield from (f"  {line(node, self.numbers, origins=True)}" for node in group.nodes)
             yield from (f"  write %{self.numbers[x]} {places.get(x, 'out')}" for x in group.outputs)
-        yield from (
-            f"output {name!r} = %{self.numbers[x]}" for name, x in self.graph.outputs.items()
-        )
+        for name, x in self.graph.outputs.items():
+            yield f"output {name!r} = %{self.numbers[x]}"
         yield from (f"arena: {describe_zone(zone)}" for zone in self.plan.zones)
 
     def verdict(self, group: Group) -> str | None:

@@ -111,9 +111,8 @@ class Op:
     @property
     def recipe(self) -> str:
         """Equal for ops that do the same. A stored array is known by its `identity` instead."""
-        return repr(
-            (self.name, [x for x in self.attributes.values() if not isinstance(x, np.ndarray)])
-        )
+        plain = [x for x in self.attributes.values() if not isinstance(x, np.ndarray)]
+        return repr((self.name, plain))
 
     @property
     def code_recipe(self) -> str:

@@ -175,9 +175,8 @@ class Concat(Indexed):
         if len({(replaced(x.shape, self.axis, 1), x.dtype) for x in parts}) != 1:
             raise GraphError(f"the parts may differ only in axis {self.axis}")
         size = sum(x.shape[self.axis] for x in parts)
-        return Type(
-            replaced(parts[0].shape, range(parts[0].ndim).index(self.axis), size), parts[0].dtype
-        )
+        axis = range(parts[0].ndim).index(self.axis)
+        return Type(replaced(parts[0].shape, axis, size), parts[0].dtype)
 
     def follows(self, axis: int, *parts: Tensor) -> tuple[int, ...] | None:
         return None if axis == self.axis else (axis,) * len(parts)

@@ -110,20 +110,16 @@ class MulMatId(SharedProduct):
     """Each row against the matrices that it has chosen."""
 
     def infer(self, w: Tensor, x: Tensor, choices: Tensor, *more: Tensor) -> Type:
-        matrices = (w, *more)
-        if any(each.varies or each.type != (w.shape, "f32") for each in matrices) or w.ndim not in (
-            2,
-            3,
-        ):
+        unfit = any(each.varies or each.type != (w.shape, "f32") for each in (w, *more))
+        if unfit or w.ndim not in (2, 3):
             raise GraphError(
                 "it takes a stack of constant matrices, or a list of them of one shape"
             )
         if choices.dtype != "i32" or choices.ndim != 2:
             raise GraphError("the choices must be i32, as [rows, choices]")
         rows, count = choices.shape
-        if x.dtype != "f32" or x.shape not in [
-            (rows, each, w.shape[-1]) for each in (1, fixed(count))
-        ]:
+        shapes = [(rows, each, w.shape[-1]) for each in (1, fixed(count))]
+        if x.dtype != "f32" or x.shape not in shapes:
             raise GraphError(f"the rows must be f32[{rows}, {count} or 1, {w.shape[-1]}]")
         return Type((rows, count, w.shape[-2]), "f32")
 

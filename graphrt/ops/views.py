@@ -164,9 +164,8 @@ class View(Shaped):
         return self.typed(x)
 
     def requires(self, x: Tensor) -> Iterable[Dim]:
-        for dim, size, start, step in zip(
-            x.shape, self.shape, self.starts, self.steps, strict=True
-        ):
+        spans = zip(x.shape, self.shape, self.starts, self.steps, strict=True)
+        for dim, size, start, step in spans:
             low, high = (start, start + (size - 1) * step)[:: 1 if step > 0 else -1]
             yield from (size, low, dim - 1 - high)
 
@@ -224,9 +223,8 @@ class Spread(Indexed):
         result = k.var(k.typed(0, x.dtype).splat(k.lanes_of(at)))
         with k.only(inside := inside & (distance % stride).equals(0)):
             place = ahead if stride == 1 else distance // stride
-            result.value = k.select(
-                inside, scope.read(x, replaced(at, self.axis, place)), result.value
-            )
+            value = scope.read(x, replaced(at, self.axis, place))
+            result.value = k.select(inside, value, result.value)
         return result.value
 
 

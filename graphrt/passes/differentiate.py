@@ -47,9 +47,8 @@ def gradient_terms(loss: Tensor, sources: Collection[Tensor]) -> Iterator[tuple[
 
 def _unbroadcast(term: Tensor, x: Tensor, node: Tensor) -> Tensor:
     shape = (1,) * (term.ndim - x.ndim) + x.shape
-    if len(shape) != term.ndim or any(
-        a not in (1, b) for a, b in zip(shape, term.shape, strict=True)
-    ):
+    pairs = zip(shape, term.shape, strict=True)
+    if len(shape) != term.ndim or any(a not in (1, b) for a, b in pairs):
         raise GraphError(f"the gradient of {node.op.name} gives {term.type} for {x.type}")
     for axis, size in enumerate(shape):  # Outer axes first: their sums keep the lanes busy.
         term = term if term.shape[axis] == size else ops.sum(term, axis, keepdims=True)

@@ -38,9 +38,8 @@ def add_dropout(graph: Graph, seed: Tensor, given: Rates, head: str) -> Graph:
             rates[node] = given.attention
         if head in node.names and (product := _product_of(node)) is not None:
             rates[product.inputs[1]] = given.head
-        for branch, stream in itertools.permutations(
-            node.inputs if isinstance(node.op, Add) else (), 2
-        ):
+        addends = node.inputs if isinstance(node.op, Add) else ()
+        for branch, stream in itertools.permutations(addends, 2):
             joins = stream.varies is Varies.BY_SEQUENCE and stream.shape == branch.shape
             if joins and _product_of(branch) is not None and stream in set(ancestry([branch])):
                 rates[branch] = given.branches

@@ -59,10 +59,7 @@ def _needs(node: Tensor, window: Window | None) -> list[Window | None]:
         return [None if axis is None else window._replace(axis=axis) for axis in axes]
     if isinstance(view := node.op, View):
         for axis, dim in enumerate(node.inputs[0].shape):
-            if (
-                isinstance(dim, Size)
-                and isinstance(view.shape[axis], int)
-                and view.steps[axis] == 1
-            ):
-                return [Window(axis, view.starts[axis], view.shape[axis])]
+            size = view.shape[axis]
+            if isinstance(dim, Size) and isinstance(size, int) and view.steps[axis] == 1:
+                return [Window(axis, view.starts[axis], size)]
     return [None] * len(node.inputs)
