@@ -91,7 +91,8 @@ def check(graph: Graph, loader: Loader, batch: Batch, tolerance: float | None) -
     # So those have a program of their own: one from each line, and any that lead to a drift.
     squares = sorted(set(nodes) - set(kept), key=lambda x: -x.serial)
     chosen = {*{(x.op.name, x.origin): x for x in squares}.values()}
-    chosen |= _just_before(first.node, kept) & set(squares) if first else set()
+    if first:
+        chosen |= set(ancestry(first.node.inputs, stop=set(kept))) & set(squares)
     needed = set(ancestry(chosen)) & set(kept)
     own = comparer.own([*chosen, *needed]) | own
     first = _first(own)
@@ -107,15 +108,6 @@ def check(graph: Graph, loader: Loader, batch: Batch, tolerance: float | None) -
 def _first(drifts: Mapping[Tensor, Drift]) -> Drift | None:
     past = (drift for drift in drifts.values() if drift.excess > 1)
     return min(past, key=lambda drift: drift.node.serial, default=None)
-
-
-def _just_before(node: Tensor, kept: Sequence[Tensor]) -> set[Tensor]:
-    """What lies between a node and the kept nodes before it."""
-    reached, stops = set(node.inputs), set(kept)
-    for x in reversed(ancestry(node.inputs)):
-        if x in reached and x not in stops:
-            reached.update(x.inputs)
-    return reached
 
 
 @dataclass
