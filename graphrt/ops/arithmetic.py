@@ -11,14 +11,12 @@ import numpy as np
 from graphrt.errors import GraphError
 from graphrt.graph.op import Array, Gradients, Type, Varies, op
 from graphrt.graph.tensor import Tensor
-from graphrt.ops.kinds import Elementwise, broadcast
+from graphrt.ops.kinds import ANY, Elementwise, broadcast
 from graphrt.ops.numbers import promote
 
 if TYPE_CHECKING:
     from graphrt.simd.kernel import Kernel
     from graphrt.simd.values import Value
-
-ANY = ("bool", "i32", "f32")
 
 
 class Operator(Elementwise):

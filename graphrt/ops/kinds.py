@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from graphrt.simd.values import Count, Index, Value
 
 Position: TypeAlias = "tuple[Index, ...]"
+ANY = ("bool", "i32", "f32")  # In the order of promotion.
 
 
 class Elementwise(Op):
@@ -127,3 +128,8 @@ def check_axis(x: Tensor, axis: Any) -> int:
 
 def replaced(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position + 1 :])
+
+
+def along(axis: int, item: Any) -> tuple[Any, ...]:
+    """The index that applies `item` to one axis, of an array or a tensor."""
+    return (*[slice(None)] * axis, item)

@@ -16,10 +16,12 @@ from graphrt.graph.sizes import Dim, Shape, fixed
 from graphrt.graph.sources import State
 from graphrt.graph.tensor import Tensor, check_tensor
 from graphrt.ops.kinds import (
+    ANY,
     Indexed,
     Position,
     Scope,
     aligned_axis,
+    along,
     broadcast,
     broadcast_position,
     check_axis,
@@ -199,7 +201,7 @@ class Concat(Indexed):
 
     def gradient(self, node: Tensor, up: Tensor) -> Gradients:
         ends = list(itertools.accumulate([0, *(part.shape[self.axis] for part in node.inputs)]))
-        return [up[(*[slice(None)] * self.axis, slice(*span))] for span in itertools.pairwise(ends)]
+        return [up[along(self.axis, slice(*span))] for span in itertools.pairwise(ends)]
 
 
 @located
@@ -219,7 +221,7 @@ def concat(parts: Sequence[Tensor | Array], axis: int = 0) -> Tensor:
     """NumPy's `concatenate`. Joining along named lengths adds them."""
     if not isinstance(parts, list | tuple) or not parts:
         raise GraphError("it takes a list of one or more tensors")
-    first, *rest = promote(parts, ("bool", "i32", "f32"))
+    first, *rest = promote(parts, ANY)
     return Concat(check_axis(first, axis))(first, *rest) if rest else check_tensor(first)
 
 

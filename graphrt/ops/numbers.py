@@ -13,7 +13,7 @@ from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim, Size, as_dim, fixed
 from graphrt.graph.sources import constant
 from graphrt.graph.tensor import Tensor, check_tensor
-from graphrt.ops.kinds import Elementwise, Indexed, Position, Scope
+from graphrt.ops.kinds import ANY, Elementwise, Indexed, Position, Scope
 
 if TYPE_CHECKING:
     from graphrt.simd.kernel import Kernel
@@ -75,7 +75,7 @@ class Cast(Elementwise):
     """Floats become integers towards zero, saturating; NaN becomes 0."""
 
     dtype: str
-    takes = COMPUTED[::-1]
+    takes = ANY
 
     def infer(self, x: Tensor) -> Type:
         if self.dtype not in COMPUTED:

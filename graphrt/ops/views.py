@@ -29,6 +29,7 @@ from graphrt.ops.kinds import (
     Position,
     Scope,
     aligned_axis,
+    along,
     broadcast,
     broadcast_position,
     check_axis,
@@ -176,8 +177,7 @@ class View(Shaped):
     def reference(self, x: Array) -> Array:
         spans: Iterable[tuple[Any, ...]] = zip(self.starts, self.steps, self.shape, strict=True)
         for axis, (start, step, size) in enumerate(spans):
-            before = (slice(None),) * axis
-            x = x[(*before, slice(start, None, step))][(*before, slice(size))]
+            x = x[along(axis, slice(start, None, step))][along(axis, slice(size))]
         return x
 
     def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
@@ -212,7 +212,7 @@ class Spread(Indexed):
     def reference(self, x: Array) -> Array:
         out = np.zeros(replaced(x.shape, self.axis, self.size), x.dtype)
         places = fixed(self.start) + self.step * np.arange(x.shape[self.axis])
-        out[(*[slice(None)] * self.axis, places)] = x
+        out[along(self.axis, places)] = x
         return out
 
     def emit(self, scope: Scope, node: Tensor, at: Position) -> Value:
@@ -316,8 +316,8 @@ def split(x: Tensor, parts: int, axis: int = -1) -> list[Tensor]:
     axis = check_axis(x, axis)
     if not isinstance(parts, int) or parts < 1 or fixed(x.shape[axis]) % parts:
         raise GraphError(f"{x.shape[axis]} cannot be split into {parts!r} equal parts")
-    size, before = fixed(x.shape[axis]) // parts, (slice(None),) * axis
-    return [x[(*before, slice(part * size, (part + 1) * size))] for part in range(parts)]
+    size = fixed(x.shape[axis]) // parts
+    return [x[along(axis, slice(part * size, (part + 1) * size))] for part in range(parts)]
 
 
 @located

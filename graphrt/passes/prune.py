@@ -11,7 +11,7 @@ from typing import NamedTuple
 from graphrt.graph.graph import Graph
 from graphrt.graph.sizes import Dim, Size
 from graphrt.graph.tensor import Tensor
-from graphrt.ops.kinds import replaced
+from graphrt.ops.kinds import along, replaced
 from graphrt.ops.views import View
 from graphrt.passes.rewrite import Rebuilt, rewrite
 
@@ -22,7 +22,7 @@ class Window(NamedTuple):
     size: Dim
 
     def cut(self, x: Tensor) -> Tensor:
-        return x[(*[slice(None)] * self.axis, slice(self.start, self.start + self.size))]
+        return x[along(self.axis, slice(self.start, self.start + self.size))]
 
 
 def prune_rows(graph: Graph) -> Graph:
