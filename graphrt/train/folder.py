@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from safetensors.numpy import save
@@ -60,7 +61,7 @@ class Folder:
                 draft.unlink()
         self._record(None)
         for name, data in files.items():
-            self._write(name, lambda draft, data=data: draft.write_bytes(data))  # type: ignore[misc]
+            self._write(name, data)
 
     def restore(self, optimiser: AdamW) -> Log:
         if not (path := self.path / _CHECKPOINT).exists():
@@ -75,29 +76,22 @@ class Folder:
 
     def save(self, model: dict[str, Array], log: Log, optimiser: AdamW | None) -> None:
         """With an optimiser, also a checkpoint."""
-
-        def checkpoint(draft: Path) -> None:
-            assert optimiser
+        if optimiser:
             arrays: Any = {
                 f"{kind}/{name}": x
                 for kind, each in optimiser.state.items()
                 for name, x in each.items()
             }
-            with draft.open("wb") as file:
+            with self._writing(_CHECKPOINT) as file:
                 np.savez(file, log=np.frombuffer(json.dumps(log).encode(), np.uint8), **arrays)
-
-        if optimiser:
-            self._write(_CHECKPOINT, checkpoint)
-        self._write(_MODEL, lambda draft: draft.write_bytes(save(model, {"format": "pt"})))
-        self._write(
-            "log.jsonl", lambda draft: draft.write_text("".join(f"{json.dumps(x)}\n" for x in log))
-        )
+        self._write(_MODEL, save(model, {"format": "pt"}))
+        self._write("log.jsonl", "".join(f"{json.dumps(x)}\n" for x in log).encode())
         lines = {
             name: [(x["step"], x[name]) for x in log if name in x]
             for name in log[-1]
             if name.endswith("loss")
         }
-        self._write("loss.svg", lambda draft: draft.write_text(curves(lines, "step", "loss")))
+        self._write("loss.svg", curves(lines, "step", "loss").encode())
 
     def finish(self, results: dict[str, Any]) -> None:
         self._record(results)
@@ -105,10 +99,15 @@ class Folder:
 
     def _record(self, results: dict[str, Any] | None) -> None:
         text = json.dumps({"version": _VERSION, **self._identity, "results": results}, indent=1)
-        self._write(_RECORD, lambda draft: draft.write_text(text + "\n"))
+        self._write(_RECORD, f"{text}\n".encode())
 
-    def _write(self, name: str, write: Callable[[Path], object]) -> None:
-        with replacing(self.path / name) as draft:
-            write(draft)
-            with draft.open("rb+") as file:  # So that a power cut cannot leave an empty one.
-                os.fsync(file.fileno())
+    def _write(self, name: str, data: bytes) -> None:
+        with self._writing(name) as file:
+            file.write(data)
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[BinaryIO]:
+        with replacing(self.path / name) as draft, draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())  # So that a power cut cannot leave an empty one.
