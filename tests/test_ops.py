@@ -158,3 +158,8 @@ def test_wrong_graphs_are_refused_while_building(message):
     g = rt.Graph()
     with pytest.raises(rt.GraphError, match=message):
         g.output("y", REFUSALS[message](g.input("x", ("n", 24))))
+
+
+def test_the_axes_of_a_mean_may_be_an_iterator():
+    for found in both_ways(lambda x: ops.mean(x, reversed([0, 1])), X, ("n", 24)):
+        np.testing.assert_allclose(found, X.mean(), atol=1e-6)

@@ -126,5 +126,5 @@ def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @located
 def mean(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The mean over an axis, several, or all, as f32."""
-    count = product(x.shape[each] for each in _axes(x, axis))
-    return sum(cast(x, "f32"), axis, keepdims) / count
+    axes = _axes(x, axis)
+    return sum(cast(x, "f32"), axes, keepdims) / product(x.shape[each] for each in axes)
