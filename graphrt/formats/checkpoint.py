@@ -35,10 +35,8 @@ class Checkpoint:
         pipeline = partial(read_pipeline, settings, sentence.lower_case)
         length = sentence.max_length or declared_length(folder)
         tile = settings.section("quantization_config").series("weight_block_size", int)
-        tensors, generation = (
-            Tensors.read(folder, tuple(tile) or TILE),
-            partial(GenerationSettings.read, settings),
-        )
+        tensors = Tensors.read(folder, tuple(tile) or TILE)
+        generation = partial(GenerationSettings.read, settings)
         return cls(settings, tensors, sentence, pipeline, length, generation)
 
     @property

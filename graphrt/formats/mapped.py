@@ -122,12 +122,8 @@ class Cursor:
 
     def texts(self, count: int, length_code: str, longest: int) -> list[str]:
         """Strings that each follow their length. Vocabularies come this way, so it is inlined."""
-        length, data, at, texts = (
-            struct.Struct(f"<{length_code}"),
-            self.file.data,
-            self.position,
-            [],
-        )
+        length = struct.Struct(f"<{length_code}")
+        data, at, texts = self.file.data, self.position, []
         unpack, skip, end = length.unpack_from, length.size, len(data)
         for _ in range(count):
             start = at + skip

@@ -43,9 +43,8 @@ class Tokenizer:
             return self._encode_kept((item,))
         if self._plain and (ids := self._plain.encode(item)):
             if (excess := len(ids) - self.max_length) > 0:
-                del ids[
-                    slice(1, 1 + excess) if self._pipeline.cuts_left else slice(-1 - excess, -1)
-                ]
+                start = 1 if self._pipeline.cuts_left else self.max_length - 1
+                del ids[start : start + excess]
             return Encoded(ids, [0] * len(ids), cut=excess > 0)
         encoding = self._run(item)
         if len(encoding) > self.max_length:

@@ -320,8 +320,8 @@ _DOUBLED = ("cls $A sep", "cls $A sep sep $B sep")
 _GREEDY_MASK = {"mask": {"content": "<mask>", "lstrip": True}}
 _BERT = _Family(_word_piece, _BERT_TOKENS, _SEGMENTED, "bert", has_segments=True)
 _XLM = _Family(_unigram, _ROBERTA_TOKENS, ("bos $A eos", "bos $A eos eos $B eos"))
-# Checkpoints name these classes for tokenizers of every kind, so only tokenizer.json can tell.
-_DECODERS = _Family(_as_stored, {})
+# Also for decoders' classes, which checkpoints name for tokenizers of every kind.
+_STORED = _Family(_as_stored, {})
 _CLASSES = {
     "AlbertTokenizer": _Family(
         _albert, _BERT_TOKENS | {"unk": "<unk>", "pad": "<pad>"}, _SEGMENTED
@@ -331,9 +331,9 @@ _CLASSES = {
     "DebertaV2Tokenizer": _Family(_deberta, _BERT_TOKENS, _SEGMENTED, has_segments=True),
     "DistilBertTokenizer": _BERT._replace(has_segments=False),
     "ElectraTokenizer": _BERT,
-    "GPT2Tokenizer": _DECODERS,
-    "LlamaTokenizer": _DECODERS,
-    "Qwen2Tokenizer": _DECODERS,
+    "GPT2Tokenizer": _STORED,
+    "LlamaTokenizer": _STORED,
+    "Qwen2Tokenizer": _STORED,
     "T5Tokenizer": _Family(
         _unigram, {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}, ("$A eos", "$A eos $B eos")
     ),
@@ -342,8 +342,8 @@ _CLASSES = {
     ),
     "RobertaTokenizer": _Family(_byte_pairs, _ROBERTA_TOKENS, _DOUBLED, "roberta"),
     "XLMRobertaTokenizer": _XLM,
-    "PreTrainedTokenizer": _Family(_as_stored, {}),
-    "TokenizersBackend": _Family(_as_stored, {}),
+    "PreTrainedTokenizer": _STORED,
+    "TokenizersBackend": _STORED,
 }
 _CLASS_OF_MODEL = {
     "albert": "AlbertTokenizer",
