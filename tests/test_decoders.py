@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 from fixtures.changes import copy_with_changes
@@ -100,6 +101,75 @@ def test_gguf_from_llama_cpps_converter(name):
         model.blueprint.usage.generation.chat_template
         == folder.blueprint.usage.generation.chat_template
     )
+
+
+def qwen_gguf(folder, keys):
+    return rt.load(rewritten_gguf(FIXTURES / "gguf" / "qwen2.gguf", folder / "m.gguf", keys))
+
+
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("keys", "rope"),
+    [  # As llama.cpp's loader reads the first three, and as its converter writes the last.
+        ({"scaling.factor": 4.0}, LINEAR),
+        ({"scale_linear": 4.0}, LINEAR),
+        ({"scaling.type": "linear", "scaling.factor": 0.0}, {}),
+        (
+            {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.yarn_truncate": False},
+            {"rope_type": "yarn", "factor": 4.0, "truncate": False},
+        ),
+    ],
+)
+def test_gguf_stretches_positions_as_a_config_does(keys, rope, tmp_path):
+    changes = {"config.json": {"rope_parameters": rope}}
+    folder = rt.load(copy_with_changes(DECODERS / "qwen2", tmp_path / "folder", changes))
+    file = qwen_gguf(tmp_path, {f"qwen2.rope.{key}": x for key, x in keys.items()})
+    ids = reference("qwen2")["ids"]
+    assert miss(*(rt.interpret(x.graph, ids=ids)["logits"] for x in (file, folder))) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("qwen2", "qwen2.attention.causal", False),
+        ("llama", "llama.rope.scaling.attn_factor", 2.0),
+        ("v3", "deepseek2.attention.temperature_scale", 0.5),
+        ("nomic", "nomic-bert.rope.scaling.factor", 2.0),
+    ],
+)
+def test_gguf_keys_that_llama_cpp_honours_are_not_ignored(name, key, value, tmp_path):
+    path = rewritten_gguf(FIXTURES / "gguf" / f"{name}.gguf", tmp_path / "m.gguf", {key: value})
+    with pytest.raises(rt.ModelError, match=key):
+        rt.load(path)
+
+
+def test_gguf_tokenizer_flags(tmp_path):
+    flags = {"pre": "llama3", "add_bos_token": None, "add_eos_token": True, "normalizer.nfc": True}
+    model = qwen_gguf(tmp_path, {f"tokenizer.ggml.{key}": x for key, x in flags.items()})
+    assert model.tokenize("the e") == [0, 300, 224, 72, 2]  # From llama.cpp.
+    assert model.tokenize("e\u0301") == model.tokenize("\u00e9")
+
+
+def test_sampling_settings_outside_generation_config_json(tmp_path):
+    """llama.cpp reads them from general.sampling, and transformers from an old config.json."""
+    keys = {"temp": 0.5, "top_p": 0.75, "top_k": 20, "penalty_repeat": 1.25}
+    file = qwen_gguf(tmp_path, {f"general.sampling.{key}": x for key, x in keys.items()})
+    wanted = {"temperature": 0.5, "top_p": 0.75, "top_k": 20, "repetition_penalty": 1.25}
+    wanted["do_sample"] = True
+    changes = {"generation_config.json": None, "config.json": wanted}
+    folder = rt.load(copy_with_changes(DECODERS / "qwen2", tmp_path / "folder", changes))
+    for model in (file, folder):
+        assert wanted.items() <= vars(model.blueprint.usage.generation).items()
+
+
+def test_gguf_ends_at_qwens_end_of_text(tmp_path):
+    """llama.cpp knows it by its spelling, as a file has room for only one eos."""
+    source = gguf.GGUFReader(FIXTURES / "gguf" / "qwen2.gguf")
+    tokens = [*source.fields["tokenizer.ggml.tokens"].contents()[:-1], "<|endoftext|>"]
+    model = qwen_gguf(tmp_path, {"tokenizer.ggml.tokens": tokens})
+    assert len(tokens) - 1 in model.blueprint.usage.generation.eos_token_id
 
 
 def test_logits_need_no_tokenizer(tmp_path):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from graphrt.formats.settings import Settings, reading
 
+USUAL_TOP_K = 50  # As transformers has it, when sampling.
+
 
 @dataclass(frozen=True)
 class GenerationSettings:
@@ -29,7 +31,7 @@ class GenerationSettings:
             samples,
             settings.real("temperature", 1.0),
             settings.real("top_p", 1.0),
-            settings.get("top_k", int, 50 * samples),  # As transformers has it.
+            settings.get("top_k", int, USUAL_TOP_K * samples),
             settings.real("repetition_penalty", 1.0),
             settings.get("chat_template", str, None),
         )
@@ -37,7 +39,8 @@ class GenerationSettings:
     @staticmethod
     def read(config: Settings) -> GenerationSettings:
         """From the files beside a config.json."""
-        own = Settings.read(config.path.with_name("generation_config.json"), optional=True)
+        path = config.path.with_name("generation_config.json")
+        own = Settings.read(path) if path.exists() else config  # Where old checkpoints keep them.
         ids = {key: config.values.get(key) for key in ("eos_token_id", "decoder_start_token_id")}
         given = {key: value for key, value in own.values.items() if value is not None}
         template = {"chat_template": _chat_template(config)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from graphrt.formats.generation import GenerationSettings
+from graphrt.formats.generation import USUAL_TOP_K, GenerationSettings
 from graphrt.formats.gguf_keys import Family, Keys
 from graphrt.formats.settings import Settings
 
@@ -28,7 +28,7 @@ _DEEPSEEK_LAYER = _LAYER | {
     **{f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in ("gate", "up", "down")},
 }
 _GROUPS = {160: (8, 3), 256: (8, 4)}  # Of V2 and V3, by their experts. Older files do not say.
-_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>")
 
 
 def generation(keys: Settings) -> GenerationSettings:
@@ -38,21 +38,27 @@ def generation(keys: Settings) -> GenerationSettings:
     ends += [
         n for n, x in enumerate(keys.series("tokenizer.ggml.tokens", str)) if x in _ENDS_OF_TURNS
     ]
+    samples = "general.sampling.temp" in keys.values  # The converter drops do_sample.
     return GenerationSettings(
         tuple(sorted({end for end in ends if end is not None})),
+        do_sample=samples,
+        temperature=keys.real("general.sampling.temp", 1.0),
+        top_p=keys.real("general.sampling.top_p", 1.0),
+        top_k=keys.get("general.sampling.top_k", int, USUAL_TOP_K * samples),
+        repetition_penalty=keys.real("general.sampling.penalty_repeat", 1.0),
         chat_template=keys.get("tokenizer.chat_template", str, None),
     )
 
 
 def _decoder(keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
-    kind = keys.settings.choice(
-        f"{keys.prefix}.rope.scaling.type", ("none", "linear", "yarn"), "none"
-    )
+    keys.require("attention.causal", True)
+    kind, factor = keys.stretching()
     strength = keys.get("rope.scaling.yarn_log_multiplier", 0.0) * 10
     stretch = {
-        "rope_type": "default" if kind == "none" else kind,
+        "rope_type": kind,
         "rope_theta": keys.get("rope.freq_base", 10000.0),
-        "factor": keys.get("rope.scaling.factor", 1.0),
+        "factor": factor,
+        "truncate": keys.get("rope.scaling.yarn_truncate", True),
         "original_max_position_embeddings": keys.get("rope.scaling.original_context_length", 0),
         "beta_fast": keys.get("rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": keys.get("rope.scaling.yarn_beta_slow", 1.0),
@@ -76,8 +82,7 @@ def _llama(keys: Keys, tensors: Collection[str]) -> Family:
     depth = keys.get(
         "attention.key_length", config["hidden_size"] // max(config["num_attention_heads"], 1)
     )
-    if keys.get("rope.dimension_count", depth) != depth:
-        raise keys.settings.refusal(f"{keys.prefix}.rope.dimension_count", "a whole head")
+    keys.require("rope.dimension_count", depth)
     # The converter reorders Llama's queries and keys so that neighbours turn together.
     config |= {
         "model_type": keys.prefix,
@@ -91,6 +96,7 @@ def _deepseek(keys: Keys, tensors: Collection[str]) -> Family:
     third, experts = keys.get("expert_gating_func", 1) == 2, keys.get("expert_count", 0)
     if keys.get("expert_weights_norm", False) and not third:
         raise keys.settings.refusal(f"{keys.prefix}.expert_weights_norm", "false, with softmax")
+    keys.require("attention.temperature_scale", 0.0)
     groups, kept = _GROUPS.get(experts, (1, 1))
     turning = keys.need("rope.dimension_count")
     depth = keys.get("attention.key_length_mla", 0) or keys.need("attention.key_length")

@@ -27,8 +27,8 @@ def _head(keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
 
 
 def _encoder(keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
-    if keys.get("attention.causal", False):
-        raise keys.settings.refusal(f"{keys.prefix}.attention.causal", "false")
+    keys.require("attention.causal", False)
+    keys.stretching(kinds=())
     return _head(keys, tensors) | {
         "num_hidden_layers": keys.need("block_count"),
         "num_attention_heads": keys.need("attention.head_count"),

@@ -40,13 +40,14 @@ _BY_NAME = {
         r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
         r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     ],
-    "llama-bpe": [_LLAMA_3],
     "qwen2": [_QWEN],
     "deepseek-r1-qwen": [_QWEN],
     "smollm": [r"\p{N}", _GPT_2],
     "modern-bert": [_GPT_2],
     "gpt-2": [_GPT_2],
 }
+LLAMA_3_NAMES = ("llama-bpe", "llama3", "llama-v3")
+_BY_NAME |= {name: [_LLAMA_3] for name in LLAMA_3_NAMES}
 SPLITTERS = tuple(_BY_NAME)
 
 
@@ -63,7 +64,6 @@ def stages(name: str) -> dict[str, Any]:
         for pattern in _BY_NAME[name]
     ]
     return {
-        "normalizer": {"type": "NFC"} if "qwen" in name or name == "modern-bert" else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
         "decoder": as_bytes,
     }

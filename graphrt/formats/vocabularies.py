@@ -10,7 +10,7 @@ from typing import Any
 
 from graphrt.errors import ModelError
 from graphrt.formats.settings import Settings
-from graphrt.formats.splitters import SPLITTERS, stages
+from graphrt.formats.splitters import LLAMA_3_NAMES, SPLITTERS, stages
 from graphrt.formats.tokenizer_files import Pipeline, make_pipeline
 
 _KEY = "tokenizer.ggml."
@@ -114,13 +114,38 @@ def _byte_pairs(keys: Settings, tokens: list[str], settings: dict[str, Any]) -> 
         settings |= {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": spaced}
         return {"model": model}
     settings["tokenizer_class"] = "TokenizersBackend"
-    settings["add_bos_token"] = keys.get(f"{_KEY}add_bos_token", bool, splitter == "llama-bpe")
-    stored = {"model": model | {"ignore_merges": splitter == "llama-bpe"}, **stages(splitter)}
-    if splitter == "modern-bert":
-        ends = (keys.need(f"{_KEY}{role}_token_id", int) for role in ("bos", "eos"))
-        first, last = ([tokens[number], number] for number in ends)
-        stored["post_processor"] = {"type": "BertProcessing", "cls": first, "sep": last}
-    return stored
+    llama, modern = splitter in LLAMA_3_NAMES, splitter == "modern-bert"
+    composes = keys.get(f"{_KEY}normalizer.nfc", bool, modern or "qwen" in splitter)
+    ends = {
+        role: keys.need(f"{_KEY}{role}_token_id", int)
+        for role, usual in (("bos", llama), ("eos", False))
+        if modern or keys.get(f"{_KEY}add_{role}_token", bool, usual)
+    }
+    return stages(splitter) | {
+        "model": model | {"ignore_merges": llama},
+        "normalizer": {"type": "NFC"} if composes else None,
+        "post_processor": _template(ends, tokens),
+    }
+
+
+def _template(ends: dict[str, int], tokens: list[str]) -> dict[str, Any]:
+    """A post-processor that adds whichever of "bos" and "eos" have ids in `ends`."""
+
+    def pieces(*names: str) -> list[dict[str, Any]]:
+        return [
+            {"SpecialToken" if name in ends else "Sequence": {"id": name, "type_id": 0}}
+            for name in names
+            if name in ("A", "B", *ends)
+        ]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": pieces("bos", "A", "eos"),
+        "pair": pieces("bos", "A", "eos", "B", "eos"),
+        "special_tokens": {
+            role: {"id": role, "ids": [n], "tokens": [tokens[n]]} for role, n in ends.items()
+        },
+    }
 
 
 def _unigram(keys: Settings, tokens: list[str], settings: dict[str, Any]) -> dict[str, Any]:
