@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from graphrt.serve.limits import LONGEST_WINDOWED, MOST_LISTED_TOKENS, MOST_WINDOWED
 from graphrt.serve.replies import Refusal
-from graphrt.serve.service import Body, Many, Service, Text
+from graphrt.serve.service import Body, Many, Service, Text, listed
 from graphrt.tasks.answering import Answer
 from graphrt.tasks.catalogue import Catalogue
 from graphrt.tasks.filling import Filling
@@ -56,7 +56,7 @@ async def classify(body: Classify, request: Request) -> Response:
 @router.post("/tag", response_model=list[Entity] | list[list[Entity]])
 async def tag(body: Texts, request: Request) -> Response:
     """The entities in a text of any length, or in each of several."""
-    _check_windowed([body.inputs] if isinstance(body.inputs, str) else body.inputs)
+    _check_windowed(listed(body.inputs))
     return await _each(request, body, body.inputs, "tag")
 
 
@@ -72,9 +72,9 @@ async def fill_mask(body: Fill, request: Request) -> Response:
 @router.post("/answer", response_model=Answer | list[Answer])
 async def answer(body: Ask, request: Request) -> Response:
     """The span of a context that answers a question. Either may be a list, or both."""
-    for side in (body.question, body.context):
-        Service.of(request).check_count(1 if isinstance(side, str) else len(side))
-    sides = [[x] if isinstance(x, str) else x for x in (body.question, body.context)]
+    sides = listed(body.question), listed(body.context)
+    for side in sides:
+        Service.of(request).check_count(len(side))
     count = max(map(len, sides))
     _check_windowed([text for side in sides for text in side * (count // len(side))])
     pairs = check_pairs(body.question, body.context)

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from graphrt.serve.replies import Refusal, reply
-from graphrt.serve.service import Body, Many, Service, Text, embedder, public_name
+from graphrt.serve.service import Body, Many, Service, Text, embedder, listed, public_name
 from graphrt.tasks.model import Model
 
 router = APIRouter(tags=["OpenAI"])
@@ -40,11 +40,8 @@ class Embeddings(BaseModel):
 @router.post("/embeddings", include_in_schema=False)
 async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
     """A unit vector for each text."""
-    service, texts = (
-        Service.of(request),
-        [body.input] if isinstance(body.input, str) else body.input,
-    )
-    if texts and not isinstance(texts[0], str):
+    service, texts = Service.of(request), listed(body.input)
+    if not all(isinstance(text, str) for text in texts):
         raise Refusal(
             "these are token ids, and OpenAI's mean nothing to this model; send texts "
             "(in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False)",
@@ -52,7 +49,7 @@ async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
         )
     model = service.choose(body.model, "embed")
     task = await service.task(model, embedder, True, None, body.dimensions)
-    done = await service.run(request, model, task, list[Any](texts))
+    done = await service.run(request, model, task, texts)
     vectors = done.results
     if body.encoding_format == "base64":
         vectors = [base64.b64encode(vector).decode() for vector in vectors]

@@ -159,6 +159,11 @@ async def _until(ended: asyncio.Event, request: Request) -> None:
         leaving.cancel()
 
 
+def listed(given: str | list[Any]) -> list[Any]:
+    """A batch, from one text, one run of token ids, or a list of either."""
+    return [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+
+
 def embedder(
     tasks: Catalogue,
     normalize: bool = True,
