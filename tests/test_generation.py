@@ -218,6 +218,10 @@ def test_the_openai_client(model):
         chunks = client.completions.create(prompt=PROMPT, stream=True, **asked)
         assert "".join(chunk.choices[0].text for chunk in chunks) == wanted[0]
 
+        ids = model.tokenize(PROMPT)
+        for prompt in (ids, [ids]):
+            assert client.completions.create(prompt=prompt, **asked).choices[0].text == wanted[0]
+
         asked["messages"] = [{"role": "user", "content": [{"type": "text", "text": TURNS[0]}]}]
         wanted = model.chat(TURNS[0], 20, 0.9, seed=3)
         assert client.chat.completions.create(**asked).choices[0].message.content == wanted
@@ -230,6 +234,11 @@ def test_the_openai_client(model):
         for options in (
             {"n": 2},
             {"functions": [{"name": "f"}]},
+            {"tool_choice": "required"},
+            {"top_logprobs": 2},
+            {"modalities": ["text", "audio"]},
+            {"web_search_options": {}},
+            {"messages": [{"role": "assistant", "content": "a", "tool_calls": [{"id": "f"}]}]},
             {"top_p": 3},
             {"messages": [{"role": "user", "content": "a " * 999}]},
         ):

@@ -17,7 +17,7 @@ from starlette.responses import Response, StreamingResponse
 
 from graphrt.errors import Error
 from graphrt.serve.replies import Refusal, reply
-from graphrt.serve.service import CLIENT_LEFT, Body, Many, Service, Text, public_name
+from graphrt.serve.service import CLIENT_LEFT, Body, Many, Service, Text, listed, public_name
 from graphrt.tasks.generation.generator import Completion
 
 router = APIRouter(tags=["OpenAI"])
@@ -61,7 +61,7 @@ class Generating(Body):
 
 
 class Continue(Generating):
-    prompt: Text | Many[Text]
+    prompt: Text | Many[Text] | Many[int] | Many[Many[int]]
     max_tokens: PositiveInt | None = 16
     echo: Annotated[Any, _only(False)] = None
     suffix: Annotated[Any, _only("")] = None
@@ -75,6 +75,8 @@ class Part(BaseModel):
 class Message(BaseModel):
     role: Text
     content: Text | Many[Part]
+    tool_calls: Annotated[Any, _only([])] = None
+    function_call: Annotated[Any, _only()] = None
 
 
 class Format(BaseModel):
@@ -86,14 +88,18 @@ class Chat(Generating):
     max_completion_tokens: PositiveInt | None = None
     tools: Annotated[Any, _only([])] = None
     functions: Annotated[Any, _only([])] = None
+    tool_choice: Annotated[Any, _only("none", "auto")] = None
+    function_call: Annotated[Any, _only("none", "auto")] = None
+    web_search_options: Annotated[Any, _only()] = None
+    top_logprobs: Annotated[Any, _only(0)] = None
+    modalities: Annotated[Any, _only(["text"])] = None
     response_format: Format | None = None
 
 
 @router.post("/v1/completions")
 async def completions(body: Continue, request: Request) -> Response:
     """The text that follows each prompt."""
-    prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    return await _answer(request, body, prompts, body.max_tokens, chat=False)
+    return await _answer(request, body, listed(body.prompt), body.max_tokens, chat=False)
 
 
 @router.post("/v1/chat/completions")
@@ -118,10 +124,8 @@ async def _answer(
 ) -> Response:
     service = Service.of(request)
     service.check_count(len(prompts))
-    model, options = (
-        service.choose(body.model, "generate"),
-        (most, body.temperature, body.top_p, body.stop, body.seed),
-    )
+    model = service.choose(body.model, "generate")
+    options = (most, body.temperature, body.top_p, body.stop, body.seed)
     begun = await asyncio.to_thread(
         lambda: [model.generator.complete(x, *options, chat=chat) for x in prompts]
     )
