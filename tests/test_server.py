@@ -16,8 +16,10 @@ from fixtures import MODELS, reference
 from foreign import with_weights
 from safetensors.numpy import load_file
 from servers import metric, serving
+from starlette.testclient import TestClient
 
 import graphrt as rt
+from graphrt.serve.app import create_app
 
 pytestmark = [
     pytest.mark.xdist_group("server"),
@@ -104,6 +106,11 @@ def test_cohere(server):
     assert shown.results[0].document.text == DOCUMENTS[best[0]]
     cut = second.rerank(documents=["not it at all"], max_tokens_per_doc=2, **asked)
     close(cut.results[0].relevance_score, scores[3])
+    titled = [{"title": "a", "text": "the film"}, {"title": "the cat"}]
+    shown = cohere.Client(KEY, base_url=server.url).rerank(
+        documents=titled, rank_fields=["title"], return_documents=True, **asked
+    )
+    assert {x.index: x.document.text for x in shown.results} == {0: "the film", 1: "the cat"}
     with pytest.raises(cohere.BadRequestError, match="no inputs"):
         second.rerank(documents=[], **asked)
 
@@ -117,6 +124,14 @@ def test_huggingface_hub(server):
     with serving("-m", CLASSIFIER.model, "--precision", "f32") as alone:
         found = InferenceClient(alone.url).text_classification(CLASSIFIER.texts[0])
         close([each.score for each in found], sorted(CLASSIFIER.scores[0], reverse=True))
+        best = CLASSIFIER.logits[0].max()
+        for function, score in {
+            "none": best, "sigmoid": 1 / (1 + np.exp(-best)), "softmax": CLASSIFIER.scores[0].max(),
+        }.items():  # fmt: skip
+            (found,) = InferenceClient(alone.url).text_classification(
+                CLASSIFIER.texts[0], top_k=1, function_to_apply=function
+            )
+            close(found.score, score)
         status, reply = alone.call("/classify", {"input": CLASSIFIER.texts[0], "model": "any"})
         assert status == 200 and isinstance(reply["result"], str)
         close(json.loads(reply["result"]), CLASSIFIER.scores[0])
@@ -156,6 +171,14 @@ def test_tei(server):
     assert [
         server.call(path, key=None)[0] for path in ("/health", "/metrics", "/docs", "/info")
     ] == [200, 200, 200, 401]
+
+
+def test_token_ids_get_the_prompt_as_in_tei():
+    model = rt.load(MODELS / "sentence-prompts", precision="f32")
+    ids = rt.load(BERT.model).tokenize("the cat")
+    with TestClient(create_app([model])) as client:
+        text, tokens = client.post("/embed", json={"inputs": ["the cat", ids]}).json()
+    assert tokens == text
 
 
 def test_the_other_tasks_give_what_python_does(server):

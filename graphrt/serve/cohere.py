@@ -54,18 +54,11 @@ async def rerank_v1(body: FirstVersion, request: Request) -> Response:
     """The documents, best first, with scores from 0 to 1."""
     service = Service.of(request)
     service.check_count(len(body.documents))
-    documents = [{"text": each} if isinstance(each, str) else each for each in body.documents]
     fields = list(dict.fromkeys(body.rank_fields or ["text"]))
-    texts = [
-        each if isinstance(each, str) else _text(n, each, fields)
-        for n, each in enumerate(body.documents)
-    ]
-    kept = ({key: each[key] for key in fields if key in each} for each in documents)
-    shown = (
-        [each or {"text": text} for each, text in zip(kept, texts, strict=True)]
-        if body.return_documents
-        else None
-    )
+    texts = [_text(n, each, fields) for n, each in enumerate(body.documents)]
+    shown = None
+    if body.return_documents:
+        shown = [_shown(n, each, fields) for n, each in enumerate(body.documents)]
     return await _ranked(request, service.choose(body.model, "score"), body, texts, shown)
 
 
@@ -102,13 +95,23 @@ async def _ranked(
     )
 
 
-def _text(number: int, document: dict[str, Any], fields: list[str]) -> str:
+def _text(number: int, document: str | dict[str, Any], fields: list[str]) -> str:
+    if isinstance(document, str):
+        return document
     present = [document[name] for name in fields if name in document]
     if not present:
         raise Refusal(f"document {number} has none of the rank_fields, which are text by default")
     for text in present:
         check_text(text, f"a field of document {number}")
     return "\n".join(present)
+
+
+def _shown(number: int, document: str | dict[str, Any], fields: list[str]) -> dict[str, Any]:
+    """Cohere's clients expect a `text`, whichever fields were ranked."""
+    if isinstance(document, str):
+        return {"text": document}
+    text = _text(number, document, fields if document.get("text") is None else ["text"])
+    return {key: document[key] for key in fields if key in document} | {"text": text}
 
 
 def _shortened(model: Model, text: str, tokens: int) -> str:

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from fastapi import APIRouter
 from prometheus_client import generate_latest
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -27,6 +28,7 @@ from graphrt.serve.service import (
     Service,
     Text,
     embedder,
+    listed,
     public_name,
     purpose,
     raw_scorer,
@@ -72,21 +74,22 @@ class EmbedAll(Cutting):
     inputs: Text | Ids | Many[Text | Ids]
     prompt_name: Text | None = None
 
-    def items(self, service: Service, model: Model) -> list[Item | Encoded]:
-        given: Any = self.inputs
-        single = isinstance(given, str) or (given and isinstance(given[0], int))
-        service.check_count(1 if single else len(given))
-        return [
-            x if isinstance(x, str) else self._encoded(model, x)
-            for x in ([given] if single else given)
-        ]
+    def prefix(self, model: Model) -> str:
+        return choose_prompt(model.blueprint.usage, None, self.prompt_name)
+
+    async def items(self, service: Service, model: Model) -> list[Item | Encoded]:
+        given = listed(self.inputs)
+        service.check_count(len(given))
+        if self.prefix(model) and not all(isinstance(x, str) for x in given):
+            # As in TEI, ids are spelt out so that the prompt can go before them.
+            return await asyncio.to_thread(
+                lambda: [x if isinstance(x, str) else _decoded(model, x) for x in given]
+            )
+        return [x if isinstance(x, str) else self._encoded(model, x) for x in given]
 
     def _encoded(self, model: Model, ids: list[int]) -> Encoded:
-        kept = (
-            _checked(model, ids)[-model.max_length :]
-            if self.left
-            else _checked(model, ids)[: model.max_length]
-        )
+        _check_ids(model, ids)
+        kept = ids[-model.max_length :] if self.left else ids[: model.max_length]
         return Encoded(kept, [0] * len(kept), cut=len(kept) < len(ids))
 
 
@@ -95,9 +98,27 @@ class Embed(EmbedAll):
     dimensions: int | None = None
 
 
+class PredictOptions(BaseModel):
+    """Those of huggingface_hub's `text_classification`."""
+
+    function_to_apply: Literal["none", "sigmoid", "softmax"] | None = None
+    top_k: PositiveInt | None = None
+
+    def ranked(self, scores: dict[str, float]) -> list[dict[str, Any]]:
+        """`scores` are logits if there is a function to apply."""
+        if self.function_to_apply == "sigmoid":
+            scores = {label: sigmoid(x) for label, x in scores.items()}
+        elif self.function_to_apply == "softmax":
+            total = float(np.logaddexp.reduce(list(scores.values())))
+            scores = {label: math.exp(x - total) for label, x in scores.items()}
+        best = sorted(scores, key=lambda label: -scores[label])[: self.top_k]
+        return [{"label": label, "score": scores[label]} for label in best]
+
+
 class Predict(Cutting):
     inputs: Text | OneOrTwo | Many[OneOrTwo] = Field(description='["a", "b"] is one pair.')
     raw_scores: bool = False
+    parameters: PredictOptions | None = None
 
 
 class Rerank(Cutting):
@@ -156,9 +177,8 @@ async def embed(body: Embed, request: Request) -> Response:
     """A vector for each text, or run of token ids."""
     model = Service.of(request).choose(body.model, "embed")
     options = (body.normalize is not False, body.prompt_name, body.dimensions)
-    done = await body.run(
-        request, model, body.items(Service.of(request), model), embedder, *options
-    )
+    items = await body.items(Service.of(request), model)
+    done = await body.run(request, model, items, embedder, *options)
     return done.reply(done.results)
 
 
@@ -166,8 +186,8 @@ async def embed(body: Embed, request: Request) -> Response:
 async def embed_all(body: EmbedAll, request: Request) -> Response:
     """A vector for each token."""
     model = Service.of(request).choose(body.model, "embed")
-    prefix = choose_prompt(model.blueprint.usage, None, body.prompt_name)
-    items, how = body.items(Service.of(request), model), (Catalogue.hidden_states, prefix)
+    items = await body.items(Service.of(request), model)
+    how = (Catalogue.hidden_states, body.prefix(model))
     async with Service.of(request).listings:
         done = await body.run(request, model, items, *how, most_tokens=MOST_LISTED_TOKENS)
         return await asyncio.to_thread(done.reply, done.results)
@@ -189,18 +209,14 @@ async def similarity(body: Similarity, request: Request) -> Response:
 @router.post("/predict", response_model=list[Prediction] | list[list[Prediction]])
 async def predict(body: Predict, request: Request) -> Response:
     """Every label's score, best first; a list of those for a batch."""
-    given: Any = [body.inputs] if isinstance(body.inputs, str) else body.inputs
+    given = listed(body.inputs)
     batched = not given or isinstance(given[0], list)
     items = [tuple(x) if len(x) > 1 else x[0] for x in (given if batched else [given])]
     model = Service.of(request).choose(body.model, "classify")
-    done = await body.run(request, model, items, Catalogue.classify, body.raw_scores)
-    ranked = [
-        [
-            {"label": label, "score": score}
-            for label, score in sorted(x.scores.items(), key=lambda x: -x[1])
-        ]
-        for x in done.results
-    ]
+    options = body.parameters or PredictOptions()
+    raw = body.raw_scores or options.function_to_apply is not None
+    done = await body.run(request, model, items, Catalogue.classify, raw)
+    ranked = [options.ranked(x.scores) for x in done.results]
     return done.reply(ranked if batched else ranked[0])
 
 
@@ -243,10 +259,7 @@ async def usual(body: dict[str, Any], request: Request) -> Response:
 @router.post("/tokenize", response_model=list[list[Token]])
 async def tokenize(body: Tokenize, request: Request) -> Response:
     """All the tokens of each text, with none cut."""
-    service, texts = (
-        Service.of(request),
-        [body.inputs] if isinstance(body.inputs, str) else body.inputs,
-    )
+    service, texts = Service.of(request), listed(body.inputs)
     service.check_count(len(texts))
     blueprint = service.choose(body.model).blueprint
     prefix = choose_prompt(blueprint.usage, None, body.prompt_name)
@@ -286,13 +299,11 @@ async def tokenize(body: Tokenize, request: Request) -> Response:
 @router.post("/decode", response_model=list[str])
 async def decode(body: Decode, request: Request) -> Response:
     """The text of each run of ids."""
-    service, given = Service.of(request), list[Any](body.ids)
-    runs = [given] if given and isinstance(given[0], int) else given
+    service, runs = Service.of(request), listed(body.ids)
     service.check_count(len(runs))
     model = service.choose(body.model)
-    read = model.blueprint.pipeline.backend.decode
     return await asyncio.to_thread(
-        lambda: reply([read(_checked(model, ids), body.skip_special_tokens) for ids in runs])
+        lambda: reply([_decoded(model, ids, body.skip_special_tokens) for ids in runs])
     )
 
 
@@ -349,8 +360,12 @@ def sigmoid(logit: float) -> float:
     return 1 / (1 + math.exp(-max(logit, -700)))
 
 
-def _checked(model: Model, ids: list[int]) -> list[int]:
+def _decoded(model: Model, ids: list[int], skip_special: bool = True) -> str:
+    _check_ids(model, ids)
+    return str(model.blueprint.pipeline.backend.decode(ids, skip_special))
+
+
+def _check_ids(model: Model, ids: list[int]) -> None:
     size = model.tasks.tokenizer.vocabulary_size
     if not 0 <= min(ids) <= max(ids) < size:
         raise Refusal(f"token ids must be from 0 to {size - 1}")
-    return ids
