@@ -10,7 +10,8 @@ from thinning import EXHAUSTIVE
 from training_jobs import BERT, CORPUS, FIXTURES, LOSSES, REFERENCE_JOBS, ROWS, TINY
 
 import graphrt as rt
-from graphrt.train import pretraining
+from graphrt.errors import TruncationWarning
+from graphrt.train import finetuning, pretraining
 from graphrt.train.folder import Folder
 from graphrt.train.network import Network
 
@@ -154,3 +155,19 @@ def test_a_run_that_saved_nothing_may_be_changed(tmp_path):
     Folder(tmp_path, {"lr": 1e30}).begin({"config.json": b"{}"})
     Folder(tmp_path, {"lr": 1e-4}).begin({})
     assert json.loads((tmp_path / "training.json").read_text())["lr"] == 1e-4
+
+
+def test_options_may_be_numpys_numbers(tmp_path):
+    options = {"steps": np.int64(2), "batch_size": np.int32(4)}
+    assert rt.finetune(BERT, ROWS, tmp_path, **options).steps == 2
+
+
+def test_a_max_length_of_zero_is_refused():
+    with pytest.raises(rt.InputError, match="max_length must be"):
+        pretraining.job(CORPUS, **TINY | {"max_length": 0})
+
+
+def test_the_warning_of_cut_texts_names_the_callers_line():
+    with pytest.warns(TruncationWarning) as caught:
+        finetuning.job(BERT, ROWS, max_length=4)
+    assert caught.pop(TruncationWarning).filename == __file__

@@ -15,6 +15,7 @@ from graphrt.formats.hub import locate
 from graphrt.formats.settings import Settings
 from graphrt.formats.tokenizer import Tokenizer
 from graphrt.formats.tokenizer_files import read_pipeline
+from graphrt.graph.origin import frames_inside
 from graphrt.models.builder import find_architecture, run_builder_file
 from graphrt.runtime.loader import LOADING
 from graphrt.tasks.model import choose_length
@@ -137,7 +138,8 @@ def _examples(rows: Labelled, tokenizer: Tokenizer, numbers: dict[str, int]) -> 
         compact = {key: array("i", ids) for key, ids in inputs_of(encoded).items()}
         examples.append({**compact, "classify": [numbers[name]]})
     if cut:
-        warnings.warn(TruncationWarning(cut, len(examples), tokenizer.max_length), stacklevel=2)
+        warning = TruncationWarning(cut, len(examples), tokenizer.max_length)
+        warnings.warn(warning, stacklevel=frames_inside() + 1)
     return examples
 
 

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from graphrt.errors import InputError
 from graphrt.tasks.texts import check_count
 
@@ -30,6 +32,8 @@ class Options:
         if unknown := set(given) - {field.name for field in fields(Options)}:
             raise InputError(f"there is no option {min(unknown)!r}")
         given = {name: value for name, value in given.items() if value is not None}
+        # They are recorded as JSON, which has no place for NumPy's numbers.
+        given |= {name: x.item() for name, x in given.items() if isinstance(x, np.generic)}
         if {"epochs", "steps"} <= set(given):
             raise InputError("give epochs or steps, not both")
         if {"epochs", "steps"} & set(given):

@@ -72,9 +72,8 @@ def job(
         settings = _settings(config, architecture, own, sizes)
         built = find_architecture(Config(settings), own)
     values = settings.values
-    length = check_count(
-        max_length or min(values.get("max_position_embeddings") or 128, 128), "max_length"
-    )
+    usual = min(values.get("max_position_embeddings") or 128, 128)
+    length = check_count(usual if max_length is None else max_length, "max_length")
     if length < 8:
         raise InputError("max_length must be at least 8")
     # Relatives of RoBERTa start their positions late.
