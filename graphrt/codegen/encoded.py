@@ -77,7 +77,7 @@ class EncodedTile:
         """The panel's sums for a lone row, with each word used as it is decoded, and not stored."""
 
         def body(k: Kernel, blocks: Pointer, row: Pointer, out: Pointer) -> None:
-            encoding, lanes, dot = self.encoding, k.target.lanes, self.rows.dot
+            encoding, lanes = self.encoding, k.target.lanes
             stretch = lanes * encoding.nbytes
             ahead = max(lanes * row_bytes, _PREFETCH_BYTES)
             with k.loop(0, self.vectors(k) * lanes, lanes) as column:
@@ -88,14 +88,9 @@ class EncodedTile:
                     read = _reader(k, encoding, start + block * encoding.nbytes, row_bytes)
                     for group in range(encoding.groups):
                         record = row + (block * encoding.groups + group) * self.rows.stride
-                        total = self._start(k, record, None)
-                        for step, word in enumerate(self._codes(read, group)):
-                            pair = [record.cast(sum_type(dot))[step].splat(lanes), word]
-                            total = k.dot(dot, total, *pair[:: -1 if dot.startswith("u") else 1])
-                        scale, offset = encoding.factors(read, group)
-                        result.value = self._scaled(
-                            k, record, k.summed(dot, total), scale, offset, result.value
-                        )
+                        total = self._lone_total(read, group, record)
+                        factors = encoding.factors(read, group)
+                        result.value = self._scaled(k, record, total, *factors, result.value)
                 out[k.ramp(column)] = result.value
 
         name = f"one_row_{self.product.encoding}_{row_bytes}_{self}"
@@ -146,6 +141,27 @@ class EncodedTile:
             for column, result in zip(columns, row, strict=True):
                 pointer.cast("f32")[column] = result.value
 
+    def _lone_total(self, read: BlockReader, group: int, record: Pointer) -> Value:
+        k, rows = read.k, self.rows
+
+        def dotted(dot: str, total: Value, codes: Sequence[Value], numbers: Pointer) -> Value:
+            for step, word in enumerate(codes):
+                pair = [numbers.cast(sum_type(dot))[step].splat(k.target.lanes), word]
+                total = k.dot(dot, total, *pair[:: -1 if dot.startswith("u") else 1])
+            return total
+
+        total = self._start(k, record, None)
+        if not rows.byte_dot:
+            return k.summed(rows.dot, dotted(rows.dot, total, [*self._codes(read, group)], record))
+        codes, (low, high) = [*self._codes(read, group, "i8")], self.encoding.codes.span
+        run = k.exact_dots(rows.byte_dot, high - low) or len(codes)
+        for first in range(0, len(codes), run):
+            for plane, weight in enumerate((1, 256)):
+                digits = record + (rows.bytes_at + plane * len(codes) + first)
+                sums = dotted(rows.byte_dot, k.zeros("i32"), codes[first : first + run], digits)
+                total += k.summed(rows.byte_dot, sums, weight)
+        return total
+
     def _note(self, record: Pointer, name: str, dtype: str) -> Value:
         return record.cast(dtype)[self.rows.words + self.rows.notes.index(name)]
 
@@ -184,9 +200,10 @@ class EncodedTile:
             if self.rows.pairs:
                 yield self._halves(k, codes)
 
-    def _codes(self, read: BlockReader, group: int) -> Iterator[Value]:
+    def _codes(self, read: BlockReader, group: int, dtype: str = "") -> Iterator[Value]:
         """A group's words. They are put together as bytes, where each instruction does most."""
-        encoding, dtype, size = self.encoding, self.rows.dtype, word_size(self.rows.dtype)
+        encoding, dtype = self.encoding, dtype or self.rows.dtype
+        size = word_size(dtype)
         for first in range(group * encoding.group, (group + 1) * encoding.group, 4):
             four = read.unsigned(encoding.codes, range(first, first + 4), "i8")
             held = "i32" if dtype == "f32" else dtype

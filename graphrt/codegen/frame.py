@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from graphrt.codegen import abi
 from graphrt.graph.op import DTYPES
@@ -58,6 +59,7 @@ class Frame:
         # Nodes whose values the template has at hand, for the position that it is working on.
         self.bound: dict[Tensor, Callable[[Position], Value]] = {}
         self.scratch_bytes: Dim = 0
+        self._load: Callable[[Pointer, Any], Value] = Pointer.__getitem__
         self._sequence: Count = 0
         self._lengths: dict[str, Value] = {}
 
@@ -132,7 +134,7 @@ class Frame:
                 if node in self.bound:
                     values[node] = self.bound[node](here)
                 elif node in self.operands:
-                    values[node] = self.memory[node][self.offset(node, here)]
+                    values[node] = self._load(self.memory[node], self.offset(node, here))
                 elif isinstance(node.op, Elementwise):
                     result = node.op.emit(self.k, *map(value, node.inputs))
                     values[node] = self.k.typed(result, node.dtype)
@@ -142,6 +144,17 @@ class Frame:
             return values[node]
 
         return value(tensor)
+
+    def prefetch(self, tensor: Tensor, at: Position) -> None:
+        """Ask for what reading one element would load. LLVM drops the rest, which is unused."""
+
+        def ask(memory: Pointer, offset: Any) -> Value:
+            (memory + offset).prefetch(level=1)
+            return memory[offset]
+
+        self._load = ask
+        self.read(tensor, at)
+        self._load = Pointer.__getitem__
 
     def row(self, tensor: Tensor, outer: Position) -> Row:
         """One row of a tensor, computed as it is read."""

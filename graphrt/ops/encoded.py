@@ -113,6 +113,8 @@ class GroupRows(RowOp):
     """Rows made ready for encoded weights: for each group, its numbers, then a word for each note.
 
     Numbers are rounded as they are to i16. Bytes are first scaled, each group by its largest.
+    With a `byte_dot`, the numbers follow again, as their signed low bytes and then their high ones:
+    a lone row multiplies those by the codes as they lie, and so need not widen each.
     """
 
     dot: str  # The kind of dot product that will read them.
@@ -120,6 +122,7 @@ class GroupRows(RowOp):
     zero: int  # By how much the weights' codes will be too high.
     pairs: bool
     totals: bool
+    byte_dot: str = ""
     rereads = False
 
     @property
@@ -147,6 +150,10 @@ class GroupRows(RowOp):
 
     @property
     def stride(self) -> int:
+        return self.bytes_at + self.words * bool(self.byte_dot)
+
+    @property
+    def bytes_at(self) -> int:
         return self.words + len(self.notes)
 
     def infer(self, x: Tensor) -> Type:
@@ -167,6 +174,8 @@ class GroupRows(RowOp):
             "total": total.astype(np.float32) * step,
         }
         parts = [numbers.astype(DTYPES[self.dtype], order="C"), *(notes[n] for n in self.notes)]
+        if self.byte_dot:
+            parts += (x.astype(np.int8, order="C") for x in (numbers, (numbers + 128) // 256))
         records = np.concatenate([part.view(np.int32) for part in parts], axis=1)
         return records.reshape(*x.shape[:-1], x.shape[-1] // self.group * self.stride)
 
@@ -198,6 +207,10 @@ class GroupRows(RowOp):
             }
             for word, name in enumerate(self.notes, self.words):
                 record[word] = notes[name].bits("i32")
+            for plane, digits in enumerate(
+                (numbers, (numbers + 128) >> 8) if self.byte_dot else ()
+            ):
+                (record + self.bytes_at).cast("i8")[k.ramp(plane * self.group)] = digits.to("i8")
         return row.held_in(out)
 
 

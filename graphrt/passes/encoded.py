@@ -75,9 +75,10 @@ def _product(w: Tensor, x: Tensor, routing: list[Tensor], precision: str, target
     assert isinstance(w.op, Decode)
     encoding = ENCODINGS[w.op.encoding]
     dots = ["f32" if precision == "f32" else "i16"]
+    low, high = encoding.codes.span
     if precision == "int8":
-        low, high = encoding.codes.span
         dots[:0] = (dot for dot in ("u8", "i8", *["u4"] * (high - low < 16)) if dot in target.dots)
+    byte_dots = [dot for dot in ("u8", *["u4"] * (high - low < 64)) if dot in target.dots]
     rows = GroupRows(
         dots[0],
         encoding.group,
@@ -85,6 +86,7 @@ def _product(w: Tensor, x: Tensor, routing: list[Tensor], precision: str, target
         zero=0 if dots[0] in ("f32", "i8") else encoding.codes.zero,
         pairs=dots[0] == "i16" and target.pairs,
         totals=encoding.floor is not None,
+        byte_dot=byte_dots[0] if byte_dots and dots[0] == "i16" else "",
     )
     multiply = EncodedMulMat(w.op.encoding, rows)
     if rows.dtype != "i16":

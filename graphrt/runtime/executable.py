@@ -46,7 +46,7 @@ class Port(NamedTuple):
 
     name: str
     word: int  # Where its address goes in a job.
-    size: Dim
+    size: int  # Its number among the distinct sizes. A decoder has many ports, and few sizes.
     dtype: np.dtype[Any]
 
 
@@ -61,9 +61,16 @@ class Executable:
         self._blank[abi.YIELD] = yield_address()
         for slot, array in self.shared.items():
             self._blank[abi.SLOTS + slot] = array.ctypes.data
-        self._inputs = _ports(image.inputs, signature.inputs)
-        self._outputs = _ports(image.outputs, signature.outputs)
-        self._sizes = {port.size for port in self._inputs + self._outputs}
+        self._sizes: dict[Dim, int] = {}
+        self._inputs = self._ports(image.inputs, signature.inputs)
+        self._outputs = self._ports(image.outputs, signature.outputs)
+
+    def _ports(self, slots: Mapping[str, int], types: Mapping[str, Type]) -> list[Port]:
+        ports = []
+        for name, slot in slots.items():
+            size = self._sizes.setdefault(product(types[name].shape), len(self._sizes))
+            ports.append(Port(name, abi.SLOTS + slot, size, DTYPES[types[name].dtype]))
+        return ports
 
     def new_job(self, lengths: Sequence[Lengths], parts: int) -> Job:
         job = self._blank + Words(
@@ -99,22 +106,23 @@ class Executable:
         for sequence, each in zip(items, lengths, strict=True):
             if problem := self.signature.unmet(each):
                 raise InputError(f"item {sequence}: {problem}")
-        counts = {size: sum([evaluate(size, each) for each in lengths]) for size in self._sizes}
+        counts = [[evaluate(size, each) for each in lengths] for size in self._sizes]
         job = self.new_job(lengths, crew.threads)
         for name, word, size, dtype in self._inputs:
             if name in resident:
                 job[word] = resident[name].address
                 continue
             array = inputs[name]
-            assert (array.size, array.dtype) == (counts[size], dtype) and array.flags.c_contiguous
+            assert (array.size, array.dtype) == (sum(counts[size]), dtype)
+            assert array.flags.c_contiguous
             job[word] = array.ctypes.data
         outputs = {}
         for name, word, size, dtype in self._outputs:
             if name in resident:
                 data, job[word] = resident[name]
-                assert len(data) >= evaluate(size, lengths[0]) * dtype.itemsize
+                assert len(data) >= counts[size][0] * dtype.itemsize
                 continue
-            data, job[word] = allocate(counts[size] * dtype.itemsize)
+            data, job[word] = allocate(sum(counts[size]) * dtype.itemsize)
             outputs[name] = data.view(dtype)
 
         arena = _ARENAS.take()
@@ -152,10 +160,3 @@ class Executable:
 
 def address_of(job: Job) -> int:
     return job.buffer_info()[0]
-
-
-def _ports(slots: Mapping[str, int], types: Mapping[str, Type]) -> list[Port]:
-    return [
-        Port(name, abi.SLOTS + slot, product(types[name].shape), DTYPES[types[name].dtype])
-        for name, slot in slots.items()
-    ]

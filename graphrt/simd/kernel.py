@@ -134,7 +134,7 @@ class Kernel(Builder):
                 return self.intrinsic(dot.intrinsic, "i32", total.lanes, total, a, b)
             case "multiply":
                 return total + self.intrinsic(dot.intrinsic, "i32", total.lanes, a, b)
-            case "halves":  # Exact for up to eight calls; then `summed` adds the halves.
+            case "halves":  # See `exact_dots`; `summed` adds the halves.
                 sums = self.intrinsic(dot.intrinsic, "i16", 2 * total.lanes, a, b)
                 return (total.bits("i16") + sums).bits("i32")
             case "widen":  # Two products of bytes fit in 16 bits, so the words' halves add first.
@@ -143,10 +143,18 @@ class Kernel(Builder):
                 )
                 return total + self.intrinsic(dot.intrinsic, "i32", total.lanes, a0 * b0 + a1 * b1)
 
-    def summed(self, dtype: str, total: Value) -> Value:
-        """What calls of `dot` have added up."""
-        ones = self.zeros("i32") + 0x10001
-        return self.dot("i16", self.zeros("i32"), total, ones) if dtype == "u4" else total
+    def exact_dots(self, dtype: str, largest: int) -> int | None:
+        """How many calls of `dot` may come before `summed`, if there is a limit.
+
+        `largest` bounds the unsigned factor.
+        """
+        return 32767 // (2 * 128 * largest) if dtype == "u4" else None
+
+    def summed(self, dtype: str, total: Value, factor: int = 1) -> Value:
+        """A multiple of what calls of `dot` have added up."""
+        if dtype != "u4":
+            return total if factor == 1 else total * factor
+        return self.dot("i16", self.zeros("i32"), total, self.zeros("i32") + 0x10001 * factor)
 
     def hadamard(self, vectors: Sequence[Value], least_gap: int = 1) -> list[Value]:
         """The Walsh-Hadamard transform of vectors laid end to end, less its narrowest stages."""
@@ -181,11 +189,21 @@ class Kernel(Builder):
         return low.shuffle(range(2 * low.lanes), high)
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:
-        """Flip each square that the vectors hold side by side, by interleaving halves."""
-        lanes, side, half, rows = rows[0].lanes, len(rows), len(rows) // 2, list(rows)
-        low = [n - n % side + n % side // 2 + lanes * (n % 2) for n in range(lanes)]
-        high = [n + half for n in low]
-        for _ in range(half.bit_length()):
-            pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [a.shuffle(order, b) for a, b in pairs for order in (low, high)]
-        return rows
+        """Flip each square that the vectors hold side by side.
+
+        Moves within 128 bits are the cheap ones, so squares of four go first, and then their grid.
+        """
+        fours = [_interleaved(rows[first : first + 4], 1) for first in range(0, len(rows), 4)]
+        grids = [_interleaved(same, 4) for same in zip(*fours, strict=True)]
+        return [row for same in zip(*grids, strict=True) for row in same]
+
+
+def _interleaved(rows: Sequence[Value], unit: int) -> list[Value]:
+    """Flip squares whose elements are `unit` lanes each, by interleaving halves."""
+    count, side, half, rows = rows[0].lanes // unit, len(rows), len(rows) // 2, list(rows)
+    low = [n - n % side + n % side // 2 + count * (n % 2) for n in range(count)]
+    orders = [[(n + skip) * unit + lane for n in low for lane in range(unit)] for skip in (0, half)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [a.shuffle(order, b) for a, b in pairs for order in orders]
+    return rows
