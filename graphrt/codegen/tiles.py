@@ -123,8 +123,12 @@ def accumulate(
         # Loaded once and used by every row, so arithmetic outweighs memory traffic.
         weights = list(zip(*map(weights_at, steps), strict=True))
         if prefetch:
+            turn = first
+            if spans == 1 and len(rows) < k.target.tile_rows - 1:
+                # Memory gives two streams more than one, and a low tile has time to spare for that.
+                turn = first % 2 * (length // 2) + first // 2
             for span in range(spans):
-                offset: Count = span * length * step_bytes + first * prefetch.pace
+                offset: Count = span * length * step_bytes + turn * prefetch.pace
                 (prefetch.start + offset).prefetch()
         for row, totals in zip(rows, sums, strict=True):
             words = [row.cast(sum_type(dtype))[step].splat(k.target.lanes) for step in steps]
