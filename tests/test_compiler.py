@@ -10,6 +10,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from fixtures import MODELS
+from guarded import run_guarded
 from random_graphs import RandomGraph
 
 import graphrt as rt
@@ -18,12 +19,13 @@ from graphrt.codegen.kernels import structure
 from graphrt.graph.op import DTYPES
 from graphrt.graph.sources import Constant
 from graphrt.ops.packed import PackedMulMat
+from graphrt.passes import precision as precisions
 from graphrt.passes.groups import AttentionGroup, DenseGroup, RowGroup
 from graphrt.passes.pipeline import all_passes, apply
 from graphrt.passes.precision import int16_lengths
 from graphrt.runtime.compiler import make_plan
 from graphrt.schedule.arena import Lifetime, place
-from graphrt.simd.targets import choose_target
+from graphrt.simd.targets import choose_target, host_targets
 
 
 def planned(entry, precision="int16"):
@@ -113,6 +115,36 @@ def test_integer_sums_are_exact_at_the_ends_of_their_range(target, precision):
     if type(product.op) is PackedMulMat:
         assert (expected == (x + 128 * (rows.dtype == "u8")) @ w.T.astype(np.int64)).all()
     np.testing.assert_array_equal(rt.compile(g).run(x=x)["y"], expected)
+
+
+@pytest.mark.parametrize("name", [target.name for target in host_targets() if "u4" in target.dots])
+def test_sums_in_runs_never_leave_16_bits(name, monkeypatch):
+    """Unrotated, so that rows can be at the limits: like the weights, and in one run or pair."""
+    monkeypatch.setenv("GRAPHRT_TARGET", name)
+    monkeypatch.setattr(precisions, "_rotated", lambda w, x: (w, x))
+    rng, depth = np.random.default_rng(0), 384
+    place, signs = np.arange(depth), rng.choice([-1, 1], depth)
+    shapes = [np.ones(depth), signs, place % (depth // 8) < 2, place < 2, place == 5, place < 0]
+    w = np.concatenate([shapes, -np.float64(shapes), rng.standard_normal((677, depth))])
+    x = np.concatenate([w[:20] * scale for scale in (1, 1e25, 1e-25)])
+    g = rt.Graph()
+    sums = precisions._in_runs(g.constant("w", w), g.input("x", ("n", depth)), choose_target())
+    g.output("y", sums)
+    (found,), _ = run_guarded(g, [{"x": x}], "f32")
+    largest = np.linalg.norm(x, axis=1)[:, None] * np.linalg.norm(w, axis=1)
+    for y in (found["y"], rt.interpret(g, x=x)["y"]):
+        assert (abs(y - x @ w.T) <= 0.025 * largest + 1e-9 * (largest == 0)).all()
+
+
+def test_int8_of_a_large_product_at_an_odd_depth(target):
+    rng = np.random.default_rng(0)
+    w, x = rng.standard_normal((531, 500)), rng.standard_normal((13, 500))
+    g = rt.Graph()
+    g.output("y", ops.mul_mat(g.constant("w", w), g.input("x", ("n", 500))))
+    program = rt.compile(g, "int8")
+    y = program.run(x=x)["y"]
+    assert 0.003 < (y - x @ w.T).std() / y.std() < 0.015
+    np.testing.assert_array_equal(program.run(x=x[:1])["y"], y[:1])
 
 
 def test_samples_keep_huge_channels_from_ruining_int8():

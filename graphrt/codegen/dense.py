@@ -9,6 +9,7 @@ from graphrt.codegen.abi import CACHE_LINE
 from graphrt.codegen.encoded import EncodedTile
 from graphrt.codegen.frame import Frame
 from graphrt.codegen.routing import Rows, by_choice
+from graphrt.codegen.runs import RunTile
 from graphrt.codegen.staging import Panels, reserve_matrix
 from graphrt.codegen.thin import thin_product
 from graphrt.codegen.tiles import Matrix, Panel, Prefetch, multiply, sum_type
@@ -16,6 +17,7 @@ from graphrt.graph.sizes import fixed, product
 from graphrt.ops.encoded import EncodedMulMat
 from graphrt.ops.packed import PackedMulMat, PairedMulMat, word_size
 from graphrt.ops.products import is_routed
+from graphrt.ops.runs import SPANS, RunMulMat
 from graphrt.ops.training import RoundedMulMat
 from graphrt.passes.groups import DenseGroup
 from graphrt.simd.kernel import Kernel
@@ -85,8 +87,8 @@ def _run(frame: Frame, group: DenseGroup, rows: Rows, panel: Value, leads: Value
 def _packed(frame: Frame, group: DenseGroup, piece: Piece, full: int) -> None:
     """Weights that were laid out in panels at load. Each tile fetches its share of the next."""
     k, op, (w, x) = frame.k, group.product.op, group.product.inputs
-    depth = fixed(x.shape[-1]) // word_size(x.dtype)
-    halved = word_size(w.dtype) > word_size(x.dtype)
+    depth, halved = fixed(w.shape[1]), fixed(w.shape[3]) < word_size(w.dtype)
+    dot, own = ("u4", RunTile(SPANS)) if isinstance(op, RunMulMat) else (x.dtype, None)
     words = frame.memory[w].cast("i16" if halved else sum_type(x.dtype)) + piece.column * depth
     paired = op.PAIRED if isinstance(op, PairedMulMat) else 0
     panel = Panel(words, depth, full // k.target.lanes, paired)
@@ -97,7 +99,7 @@ def _packed(frame: Frame, group: DenseGroup, piece: Piece, full: int) -> None:
 
     def tile(rows: Matrix, count: Value, sums: Matrix) -> None:
         prefetch = Prefetch(words.cast("u8") + ahead.value, pace)
-        multiply(k, x.dtype, rows, count, panel, sums, prefetch)
+        multiply(k, dot, rows, count, panel, sums, prefetch, own)
         ahead.value += pace * (depth // panel.spans)
 
     _sweep(frame, group, piece, panel.vectors, tile)

@@ -7,7 +7,7 @@ run it. Scales belong to single rows, so a result never depends on its neighbour
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from graphrt.graph.op import Array, Varies
 from graphrt.graph.sizes import fixed
 from graphrt.graph.sources import constant
 from graphrt.graph.tensor import Tensor
+from graphrt.ops import runs
 from graphrt.ops.packed import (
     TINY,
     ZERO_POINTS,
@@ -41,6 +42,7 @@ from graphrt.simd.targets import Target
 
 PRECISIONS = ("auto", "f32", "int16", "int8")
 _DEEPEST_INT8 = 2**31 // (255 * 127) - 32  # Past this, a sum of bytes could leave int32.
+_LEAST_IN_RUNS = 2**18  # Weights. A smaller product would save too little time.
 # A deeper row is a vocabulary's gradients, most of which would round to nothing.
 _DEEPEST_ROUNDED = 4096
 
@@ -60,8 +62,14 @@ def resolve_precision(precision: str, target: Target) -> str:
     return precision
 
 
-def _suits_int8(x: Tensor) -> bool:
-    return has_many_rows(x) and fixed(x.shape[-1]) <= _DEEPEST_INT8
+def _int8_form(w: Tensor, x: Tensor, target: Target) -> Callable[..., Tensor] | None:
+    """How to multiply these in int8, if that is worth its error."""
+    columns, depth = map(fixed, w.shape)
+    if not has_many_rows(x) or depth > _DEEPEST_INT8:
+        return None
+    if "u4" not in target.dots:
+        return _int8
+    return _in_runs if columns * depth >= _LEAST_IN_RUNS else None
 
 
 def pack_weights(
@@ -76,10 +84,10 @@ def pack_weights(
         if precision == "f32":
             return _packed(w, x, target)
         seen = calibrations.get(node.inputs[0].key)
-        if precision == "int8" and _suits_int8(x):
+        if precision == "int8" and (form := _int8_form(w, x, target)):
             # Random signs, so that the rotation cannot pile like-signed channels into one.
             signs = np.random.RandomState(0).choice([-1.0, 1.0], fixed(w.shape[1]))
-            integer, factors = _int8, constant("signs", signs)()
+            integer, factors = form, constant("signs", signs)()
         elif seen:
             integer, factors = _int16, ops.cont(1.0)
         else:
@@ -181,7 +189,7 @@ def _rotated(w: Tensor, x: Tensor, gap: int = 1) -> tuple[Tensor, Tensor]:
 
 def _int8(w: Tensor, x: Tensor, target: Target) -> Tensor:
     w, x = _rotated(w, x)
-    # Without a byte product that cannot saturate, the weights are widened and rows use 16 bits.
+    # Without any product of bytes, the weights are widened and rows use 16 bits.
     dtype = next((dtype for dtype in ("u8", "i8") if dtype in target.dots), "i16")
     largest = 127 if dtype != "i16" else min(32767, 2**31 // (127 * fixed(x.shape[-1])) - 1)
     x_step, w_step = Magnitude()(x) * (1 / largest) + TINY, Magnitude()(w) / 127 + TINY
@@ -189,6 +197,16 @@ def _int8(w: Tensor, x: Tensor, target: Target) -> Tensor:
     sums = _packed(w, Quantize(dtype)(x, 1 / x_step), target)
     if dtype in ZERO_POINTS:
         sums -= RowTotal()(w) * ZERO_POINTS[dtype]
+    return sums * x_step * w_step[:, 0]
+
+
+def _in_runs(w: Tensor, x: Tensor, target: Target) -> Tensor:
+    multiple = runs.SPANS * target.lanes
+    w, x = _rotated(_padded(w, multiple), _padded(x, multiple))
+    w_step, x_step = runs.WEIGHT_STEP(w), runs.ROW_STEP(x)
+    lifted = Quantize("u8")(w / w_step + float(runs.LIFT - ZERO_POINTS["u8"]), 1.0)
+    rows = runs.RunRows()(Quantize("i8")(x, 1 / x_step))
+    sums = runs.RunMulMat(fixed(w.shape[0]))(Pack(target.panel_width, 4)(lifted), rows)
     return sums * x_step * w_step[:, 0]
 
 
