@@ -138,7 +138,7 @@ def test_sums_in_runs_never_leave_16_bits(name, monkeypatch):
 
 def test_int8_of_a_large_product_at_an_odd_depth(target):
     rng = np.random.default_rng(0)
-    w, x = rng.standard_normal((531, 500)), rng.standard_normal((13, 500))
+    w, x = rng.standard_normal((1063, 500)), rng.standard_normal((13, 500))
     g = rt.Graph()
     g.output("y", ops.mul_mat(g.constant("w", w), g.input("x", ("n", 500))))
     program = rt.compile(g, "int8")

@@ -16,6 +16,7 @@ from graphrt.graph.text import line
 from graphrt.ops.encoded import EncodedMulMat
 from graphrt.ops.products import MulMat, Product
 from graphrt.ops.rows import SoftMax
+from graphrt.ops.runs import RunRows
 from graphrt.passes.groups import (
     AttentionGroup,
     DenseGroup,
@@ -114,6 +115,7 @@ def gist(group: Group) -> str:
     if isinstance(group, DenseGroup):
         op, (w, x, *_) = group.product.op, group.product.inputs
         assert isinstance(op, Product)
-        kind = f"{op.encoding} by {op.rows.dtype}" if isinstance(op, EncodedMulMat) else x.dtype
+        rows = x.inputs[0] if isinstance(x.op, RunRows) else x
+        kind = f"{op.encoding} by {op.rows.dtype}" if isinstance(op, EncodedMulMat) else rows.dtype
         telling.insert(0, f"{kind} {op.depth(w, x)} to {group.product.shape[-1]}")
     return ", ".join(dict.fromkeys(telling or [node.op.name for node in group.nodes]))

@@ -42,7 +42,7 @@ from graphrt.simd.targets import Target
 
 PRECISIONS = ("auto", "f32", "int16", "int8")
 _DEEPEST_INT8 = 2**31 // (255 * 127) - 32  # Past this, a sum of bytes could leave int32.
-_LEAST_IN_RUNS = 2**18  # Weights. A smaller product would save too little time.
+_LEAST_IN_RUNS = 2**19  # Weights. A smaller product adds as much error, and saves less time.
 # A deeper row is a vocabulary's gradients, most of which would round to nothing.
 _DEEPEST_ROUNDED = 4096
 
