@@ -25,7 +25,7 @@ def replacing(path: str | os.PathLike[str], mode: int | None = None) -> Iterator
         final = Path(path).resolve()
         if mode is None:
             mode = final.stat().st_mode if final.exists() else 0o666
-        draft = final.with_name(f".{final.name:.100}.{os.urandom(6).hex()}")
+        draft = _draft_of(final)
         draft.touch(mode & 0o777, exist_ok=False)
         try:
             yield draft
@@ -42,7 +42,7 @@ def replacing(path: str | os.PathLike[str], mode: int | None = None) -> Iterator
 def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     """An empty draft to fill. It becomes `path`, which must not hold anything, when it is whole."""
     final = Path(path).absolute()
-    draft = final.with_name(f".{final.name:.100}.{os.urandom(6).hex()}")
+    draft = _draft_of(final)
     try:
         draft.mkdir()
         yield draft
@@ -67,3 +67,7 @@ def updating(folder: Path) -> Iterator[Path]:
                 file.replace(folder / file.name)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror or error}") from None
+
+
+def _draft_of(final: Path) -> Path:
+    return final.with_name(f".{final.name:.100}.{os.urandom(6).hex()}")

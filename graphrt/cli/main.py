@@ -13,7 +13,7 @@ from graphrt.cli import cache, generation, inspect, serve, shipping, tasks, trai
 from graphrt.errors import Error
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="graphrt")
 def graphrt() -> None:
     """Compile encoders and decoders for this CPU, and run or train them."""

@@ -50,10 +50,14 @@ def with_model(default: str | None = None, many: bool = False) -> Callable[[Comm
     choice |= {"multiple": many, "help": _MODEL_HELP + " May be repeated." * many}
 
     def decorate(command: Command) -> Command:
-        @click.option("-m", "--model", required=True, **choice)
+        @click.option("-m", "--model", required=not default, **choice)
         @click.option("--revision", help="A branch, tag or commit on the hub.")
         @click.option(
-            "--precision", type=click.Choice(PRECISIONS), default="auto", show_default=True
+            "--precision",
+            type=click.Choice(PRECISIONS),
+            default="auto",
+            show_default=True,
+            help="Of products. auto is int16 on x86; int8 is faster, and less faithful.",
         )
         @click.option("-t", "--threads", type=int, help="[default: the cores available]")
         @click.option(
@@ -66,7 +70,9 @@ def with_model(default: str | None = None, many: bool = False) -> Callable[[Comm
         @click.option("--lock", is_flag=True, help="Pin the weights in RAM.")
         @click.option("--builder", metavar="FILE.py", help="Run this file, to define the model.")
         @click.option(
-            "--lowercase/--no-lowercase", default=None, help="For a file that does not record it."
+            "--lowercase/--no-lowercase",
+            default=None,
+            help="For a GGUF or ggml file that does not record its casing.",
         )
         @functools.wraps(command)
         def run(model: Any, **options: Any) -> None:

@@ -21,8 +21,10 @@ _COUNT = click.IntRange(1)
 @click.option("--port", type=click.IntRange(0, 65535), default=8090, help="0 picks a free one.")
 @click.option("--api-key", help="Require this Bearer key. Better, set GRAPHRT_API_KEY.")
 @click.option("--payload-limit", type=_COUNT, default=Limits.body_bytes, help="Bytes in a body.")
-@click.option("--max-client-batch-size", type=_COUNT, default=Limits.inputs, help="Inputs in one.")
-@click.option("--max-concurrent-requests", type=_COUNT, default=Limits.requests)
+@click.option("--max-client-batch-size", type=_COUNT, default=Limits.inputs, help="In a request.")
+@click.option(
+    "--max-concurrent-requests", type=_COUNT, default=Limits.requests, help="In progress."
+)
 def serve(
     open_models: list[Opener],
     host: str,

@@ -52,7 +52,8 @@ class Size:
         error = GraphError(f"{self} is not known while building; ops.cont makes a tensor of it")
         raise locate(error, "arithmetic", [])
 
-    __float__ = __pow__ = __truediv__ = __rtruediv__ = __floordiv__ = __lt__ = __gt__ = _refuse
+    __float__ = __pow__ = __truediv__ = __rtruediv__ = __floordiv__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
     def __eq__(self, other: object) -> bool:
         return self.terms == other.terms if isinstance(other, Size) else repr(self) == other
