@@ -221,6 +221,24 @@ def test_inspecting_a_decoder():
     assert inspection.check("the cat sat").passed
 
 
+@pytest.mark.parametrize("name", ["llama", "t5", "v2-lite"])
+def test_sessions_side_by_side_have_the_bits_of_lone_ones(name):
+    generator = rt.load(DECODERS / name).generator
+    programs, turns = (
+        generator.programs,
+        [[[5, 6, 7], [8], [9]], [[4], [3, 2], [7]], [[9] * 8, [1], [2]]],
+    )
+
+    def sessions():
+        return [Session(programs, [7] * n if name == "t5" else None) for n in (3, 1, 9)]
+
+    alone, together = sessions(), sessions()
+    for runs in zip(*turns, strict=True):
+        wanted = [x.feed(programs.next, ids) for x, ids in zip(alone, runs, strict=True)]
+        found = Session.feed_each(programs.next, dict(zip(together, runs, strict=True)))
+        np.testing.assert_array_equal(found, np.concatenate(wanted))
+
+
 @pytest.mark.hub
 def test_smollm2_says_what_transformers_says():
     model, (prompt, text) = rt.load(SMOL), REAL["generate"]

@@ -161,6 +161,17 @@ def test_what_cannot_be_done_is_named(model, call, message):
         call(model)
 
 
+@pytest.mark.filterwarnings("ignore::graphrt.ContextWarning")
+def test_many_prompts_give_what_each_does_alone(model):
+    prompts = [f"the cat {n} " * (n % 4 + 1) for n in range(30)]
+    options = {"max_tokens": 9, "temperature": 1, "seed": 3, "stop": "e"}
+    wanted = [model.generate(prompt, **options) for prompt in prompts]
+    assert model.generate(iter(prompts), **options) == wanted and len({*map(len, wanted)}) > 2
+    assert model.generate([model.tokenize(prompts[0])], **options) == wanted[:1]
+    with pytest.raises(rt.InputError, match="item 1"):
+        model.generate(["a", "a " * 9999])
+
+
 def test_the_commands(model, run):
     def results(*arguments, stdin=b""):
         status, out, error = run(
@@ -217,6 +228,15 @@ def test_the_openai_client(model):
         assert [(x.text, x.finish_reason) for x in reply.choices] == [(x, "length") for x in wanted]
         chunks = client.completions.create(prompt=PROMPT, stream=True, **asked)
         assert "".join(chunk.choices[0].text for chunk in chunks) == wanted[0]
+
+        def ask(prompt):
+            return client.completions.create(prompt=prompt, **asked).choices[0].text
+
+        prompts = ["a cat " * n for n in range(1, 13)]
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            assert [*pool.map(ask, prompts)] == [
+                model.generate(x, 20, 0.9, seed=3) for x in prompts
+            ]
 
         ids = model.tokenize(PROMPT)
         for prompt in (ids, [ids]):

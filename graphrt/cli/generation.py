@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from graphrt.progress import progress
 from graphrt.tables.batch import Batch
 from graphrt.tables.reading import PLAIN
 from graphrt.tables.writing import TextWriter, Writer
+from graphrt.tasks.generation.completion import Completion, finished
 from graphrt.tasks.generation.passkey import puzzle
 from graphrt.tasks.model import Model
 
@@ -100,15 +102,13 @@ def _write(
     """Plain text is written as it comes."""
     completion = model.generator.complete(prompt, max_tokens or None, **options)
     _ = model.generator.programs.next  # Compiling is not counted in the timings.
-    text, began, first, file = "", time.perf_counter(), 0.0, writer.file
+    began, first, file = time.perf_counter(), 0.0, writer.file
     for piece in completion.pieces:
-        text, first = text + piece, first or (time.perf_counter() if completion.tokens else 0)
+        first = first or (time.perf_counter() if completion.tokens else 0)
         if isinstance(writer, TextWriter):
             file.write((piece.translate(_CONTROLS) if file.isatty() else piece).encode())
             file.flush()
-    facts = text, completion.prompt_tokens, len(completion.tokens), completion.reason
-    writer.expect(row)
-    writer.write(row, {name: [fact] for name, fact in zip(_EXAMPLE, facts, strict=True)})
+    _record(completion, row, writer)
     rate = (len(completion.tokens) - 1) / (time.perf_counter() - first)
     full = "; the context is full, and --sinks would go on" * (completion.reason == "context")
     click.echo(
@@ -116,7 +116,37 @@ def _write(
         f"{len(completion.tokens):,} written at {rate:,.1f} a second{full}",
         err=True,
     )
-    return text
+    return completion.text
+
+
+def _write_table(
+    model: Model,
+    rows: Iterable[Batch],
+    texts: Texts,
+    writer: Writer,
+    max_tokens: int,
+    **options: Any,
+) -> None:
+    """Nobody is waiting for one row, so they share each pass over the weights."""
+
+    def begin(row: Batch) -> Completion:
+        with _about(row, texts) as prompt:
+            return model.generator.complete(prompt, max_tokens or None, **options)
+
+    (rows, ahead), full = itertools.tee(rows), 0
+    with progress("rows", writer.file.isatty()) as report:
+        for done, (row, each) in enumerate(zip(rows, finished(map(begin, ahead)), strict=True), 1):
+            _record(each, row, writer)
+            full += each.reason == "context"
+            report(done, None)
+    if full:
+        texts.note(f"{full:,} of the texts filled the context, where --sinks would go on")
+
+
+def _record(completion: Completion, row: Batch, writer: Writer) -> None:
+    facts = completion.text, completion.prompt_tokens, len(completion.tokens), completion.reason
+    writer.expect(row)
+    writer.write(row, {name: [fact] for name, fact in zip(_EXAMPLE, facts, strict=True)})
 
 
 @_writer
@@ -127,6 +157,9 @@ def generate(
     rows = _each(texts, "document")
     with _replies(texts, output, as_json) as writer:
         model = open_model()
+        if texts.format not in PLAIN and texts.rereadable and not isinstance(writer, TextWriter):
+            _write_table(model, rows, texts, writer, **options)
+            return
         for row in rows:
             with _about(row, texts) as prompt:
                 _write(model, prompt, row, writer, **options)

@@ -29,4 +29,7 @@ FAULTS = 24
 # If TRACE is not zero, it is the address of TRACE_WORDS words for each ticket, and CLOCK is that of
 # C's timespec_get. A ticket records when it began, when it ended, and its thread's scratch address.
 TRACE, CLOCK, TRACE_WORDS = 29, 30, 5
+# The sequences' parts of a state may lie apart, so that each can grow in place. Then APART is the
+# address of their addresses, as [slot, sequence], with zeros for all other slots.
+APART = 31
 SLOTS = 32

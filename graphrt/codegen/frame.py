@@ -16,7 +16,7 @@ from graphrt.graph.sizes import Dim, Shape, evaluate, product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Elementwise, Indexed, Position, broadcast_position
 from graphrt.ops.training import Total
-from graphrt.passes.groups import Group, is_shared
+from graphrt.passes.groups import Group, is_shared, is_state
 from graphrt.simd.kernel import Kernel
 from graphrt.simd.rows import Row
 from graphrt.simd.values import Count, Index, Pointer, Value
@@ -71,9 +71,21 @@ class Frame:
         starts = {product(x.shape): self.k.var(0) for x in self._private}
         with self.batch.each() as (self._sequence, self._lengths):
             with self.moved(lambda x: starts[product(x.shape)].value):
+                self._find_states()
                 yield
             for size, start in starts.items():
                 start.value += self.size(size)
+
+    def _find_states(self) -> None:
+        k, job = self.k, self.batch.job
+        for number, x in enumerate([*self.group.operands, *self.group.outputs]):
+            if is_state(x):
+                address = k.var(self.memory[x].address)
+                with k.when(job[abi.APART].differs(0)):
+                    place = self._slots[number] * job[abi.SEQUENCES] + self._sequence
+                    own = k.pointer(job[abi.APART], "i64")[place]
+                    address.value = k.select(own.differs(0), own, address.value)
+                self.memory[x] = k.pointer(address.value, x.dtype)
 
     @contextmanager
     def moved(self, offset: Callable[[Tensor], Count]) -> Iterator[None]:

@@ -24,6 +24,7 @@ from graphrt.passes.groups import (
     RowGroup,
     TotalGroup,
     is_shared,
+    is_state,
 )
 from graphrt.simd.kernel import Kernel
 from graphrt.simd.module import Module
@@ -90,7 +91,7 @@ def structure(group: Group) -> Hashable:
 
     return (
         type(group).__name__,
-        tuple((x.type, is_shared(x)) for x in operands),
+        tuple((x.type, is_shared(x), is_state(x)) for x in operands),
         tuple((node.op.code_recipe, numbered(node.inputs)) for node in group.nodes),
         tuple(numbered(getattr(group, field.name)) for field in fields(group) if field.compare),
     )

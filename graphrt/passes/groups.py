@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from graphrt.graph.op import Varies
-from graphrt.graph.sources import Parameter
+from graphrt.graph.sources import Parameter, State
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.kinds import Indexed
+from graphrt.ops.lookups import appends
 from graphrt.ops.views import Reshape
 
 
@@ -75,6 +76,11 @@ def home(tensor: Tensor) -> Tensor:
     while isinstance(tensor.op, Reshape):
         tensor = tensor.inputs[0]
     return tensor
+
+
+def is_state(tensor: Tensor) -> bool:
+    """Whether it is in a state's memory, as the state with more rows after it may be too."""
+    return isinstance(home(tensor).op, State) or appends(home(tensor))
 
 
 def is_free(tensor: Tensor) -> bool:

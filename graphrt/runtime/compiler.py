@@ -65,6 +65,7 @@ def make_image(
         inputs=planned.inputs,
         outputs=planned.outputs,
         shared={slot: tensor.key for slot, tensor in shared.items()},
+        separable=planned.separable,
         sites={site: _describe(lookup) for site, lookup in lookups.items()},
     )
 

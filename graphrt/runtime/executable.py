@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 from array import array as Words
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -38,6 +38,7 @@ class Image:
     inputs: dict[str, int]
     outputs: dict[str, int]
     shared: dict[int, str]  # The keys of the arrays that it reads.
+    separable: list[int]  # The slots whose parts may lie apart; see abi.APART.
     sites: dict[int, str]  # Of the lookups that can fail.
 
 
@@ -96,12 +97,12 @@ class Executable:
         inputs: Mapping[str, Array],
         crew: Crew,
         items: Sequence[int],
-        resident: Mapping[str, Block] = {},
+        resident: Mapping[str, Sequence[Block]] = {},
     ) -> dict[str, Array]:
         """Run a batch. Each input and output is a flat array of the sequences' parts, end to end.
 
         Errors call the sequences by their numbers in `items`. What is `resident` stays in the
-        caller's memory: a lone sequence's states, and totals, which are added to.
+        caller's memory: states, in a block for each sequence, and totals, in one that is added to.
         """
         for sequence, each in zip(items, lengths, strict=True):
             if problem := self.signature.unmet(each):
@@ -110,7 +111,7 @@ class Executable:
         job = self.new_job(lengths, crew.threads)
         for name, word, size, dtype in self._inputs:
             if name in resident:
-                job[word] = resident[name].address
+                job[word] = resident[name][0].address
                 continue
             array = inputs[name]
             assert (array.size, array.dtype) == (sum(counts[size]), dtype)
@@ -119,12 +120,15 @@ class Executable:
         outputs = {}
         for name, word, size, dtype in self._outputs:
             if name in resident:
-                data, job[word] = resident[name]
-                assert len(data) >= counts[size][0] * dtype.itemsize
+                job[word] = resident[name][0].address
+                for block, count in zip(resident[name], counts[size], strict=False):
+                    assert len(block.data) >= count * dtype.itemsize
                 continue
             data, job[word] = allocate(sum(counts[size]) * dtype.itemsize)
             outputs[name] = data.view(dtype)
 
+        apart = self._apart(resident, len(lengths))
+        job[abi.APART] = 0 if apart is None else apart.ctypes.data
         arena = _ARENAS.take()
         job[abi.ARENA] = arena.address
         self.prepare(address_of(job))
@@ -132,13 +136,30 @@ class Executable:
             arena = roomy(job[abi.ARENA_BYTES])
             job[abi.ARENA] = arena.address
             self.prepare(address_of(job))
-        self.launch(job, crew, (inputs, outputs, resident, arena))
+        self.launch(job, crew, (inputs, outputs, resident, apart, arena))
         _ARENAS.put_back(arena)
 
         if job[abi.FAULTS]:
             site, sequence, index, limit = job[abi.FAULTS + 1 : abi.FAULTS + 5]
             raise out_of_range(f"item {items[sequence]}, {self.image.sites[site]}", index, limit)
         return outputs
+
+    def separates(self, names: Container[str]) -> bool:
+        """Whether a batch may have a block for each sequence of these states."""
+        slots = {
+            port.word - abi.SLOTS for port in self._inputs + self._outputs if port.name in names
+        }
+        return slots.issubset(self.image.separable)
+
+    def _apart(self, resident: Mapping[str, Sequence[Block]], count: int) -> Array | None:
+        if count == 1 or not (several := {x for x, blocks in resident.items() if len(blocks) > 1}):
+            return None
+        assert self.separates(several)
+        addresses = np.zeros((self.image.slots, count), np.int64)
+        for name, word, *_ in self._inputs + self._outputs:
+            if name in several:
+                addresses[word - abi.SLOTS] = [block.address for block in resident[name]]
+        return addresses
 
     def launch(self, job: Job, crew: Crew, memory: object) -> None:
         """Run a prepared job. Helpers keep it and its `memory` alive if the owner is stopped."""

@@ -15,7 +15,7 @@ from graphrt.graph.op import DTYPES
 from graphrt.graph.sizes import Dim, factor, product
 from graphrt.graph.sources import Input
 from graphrt.graph.tensor import Tensor
-from graphrt.passes.groups import Group, home
+from graphrt.passes.groups import DenseGroup, Group, home, is_state
 from graphrt.schedule.arena import Lifetime, place
 
 
@@ -41,6 +41,13 @@ class Plan:
     outputs: dict[str, int]
     shared: list[int]  # The slots of constants and parameters.
     zones: list[Zone]
+
+    @property
+    def separable(self) -> list[int]:
+        """The slots of states that every kernel reads one sequence at a time."""
+        dense = (step for step in self.steps if isinstance(step.group, DenseGroup))
+        together = {slot for step in dense for slot in step.slots}
+        return [n for n, x in enumerate(self.tensors) if is_state(x) and n not in together]
 
 
 def footprint(tensor: Tensor) -> tuple[int, Dim]:

@@ -18,7 +18,7 @@ from starlette.responses import Response, StreamingResponse
 from graphrt.errors import Error
 from graphrt.serve.replies import Refusal, reply
 from graphrt.serve.service import CLIENT_LEFT, Body, Many, Service, Text, listed, public_name
-from graphrt.tasks.generation.generator import Completion
+from graphrt.tasks.generation.completion import Completion
 
 router = APIRouter(tags=["OpenAI"])
 Step = tuple[int, str, str | None]  # A prompt's number, more of its text, and why that has ended.
@@ -177,14 +177,12 @@ async def _answer(
 
 
 async def _steps(service: Service, begun: Sequence[Completion]) -> AsyncGenerator[Step]:
-    """Requests take turns, a token or a run of a prompt at a time, and each has all the cores."""
+    """A request's prompts come one after another, each beside those of other requests."""
     for number, completion in enumerate(begun):
         async with service.sessions:
             while not completion.reason:
-                async with service.turn:
-                    piece = await asyncio.to_thread(next, completion.pieces)
+                piece = await service.stepper.step(completion)
                 yield number, piece, completion.reason.replace("context", "length") or None
-            await asyncio.to_thread(next, completion.pieces, None)  # It lets go of its cache.
 
 
 def _usage(begun: Sequence[Completion]) -> dict[str, int]:

@@ -20,6 +20,7 @@ from graphrt.serve.limits import MOST_LISTINGS, MOST_SESSIONS, Limits
 from graphrt.serve.metrics import Metrics
 from graphrt.serve.replies import Refusal, reply
 from graphrt.serve.scheduler import Order, Scheduler
+from graphrt.serve.stepper import Stepper
 from graphrt.tasks.catalogue import Catalogue
 from graphrt.tasks.model import Model
 from graphrt.tasks.runner import Task
@@ -58,7 +59,7 @@ class Service:
         self._catalogue = functools.cache(lambda model, left: replace(model.tasks, cuts_left=left))
         self._inputs = 0
         self.listings = asyncio.Semaphore(MOST_LISTINGS)
-        self.sessions, self.turn = asyncio.Semaphore(MOST_SESSIONS), asyncio.Lock()
+        self.sessions, self.stepper = asyncio.Semaphore(MOST_SESSIONS), Stepper()
         self.metrics.queue_size.set_function(lambda: self._inputs)
 
     @staticmethod

@@ -24,7 +24,8 @@ from graphrt.tasks.blueprint import Address, Blueprint
 from graphrt.tasks.catalogue import Catalogue
 from graphrt.tasks.classification import Classification
 from graphrt.tasks.filling import Filling
-from graphrt.tasks.generation.generator import Completion, Generator, Prompt
+from graphrt.tasks.generation.completion import Completion, finished
+from graphrt.tasks.generation.generator import Generator, Prompt
 from graphrt.tasks.ranking import Ranked, best_first
 from graphrt.tasks.runner import Inputs, Runner, about, inputs_of
 from graphrt.tasks.samples import SAMPLE_TEXTS
@@ -208,9 +209,24 @@ class Model:
         options = (max_tokens, temperature, top_p, stop, seed, sinks)
         return _pieces(self.generator.complete(prompt, *options), self.max_length)
 
-    def generate(self, prompt: Prompt, *options: Any, **named: Any) -> str:
-        """The text that follows a prompt. It takes the options of `stream`."""
-        return "".join(self.stream(prompt, *options, **named))
+    @overload
+    def generate(self, prompt: Prompt, *options: Any, **named: Any) -> str: ...
+    @overload
+    def generate(self, prompt: Iterable[Prompt], *options: Any, **named: Any) -> list[str]: ...
+    def generate(self, prompt: Any, *options: Any, **named: Any) -> Any:
+        """The text that follows a prompt, or each of many. It takes the options of `stream`."""
+        given = (
+            list(prompt) if np.iterable(prompt) and not isinstance(prompt, str | bytes) else None
+        )
+        if given is None or not all(map(np.iterable, given)):
+            return "".join(self.stream(prompt if given is None else given, *options, **named))
+
+        def begin(each: Prompt) -> Completion:
+            return self.generator.complete(each, *options, **named)
+
+        done = list(finished([about(index, begin, each) for index, each in enumerate(given)]))
+        _report_context(done, self.max_length)
+        return [each.text for each in done]
 
     @overload
     def chat(
@@ -317,7 +333,11 @@ class _Unloadable(Model):
 
 def _pieces(completion: Completion, context: int) -> Iterator[str]:
     yield from filter(None, completion.pieces)
-    if completion.reason == "context":
+    _report_context([completion], context)
+
+
+def _report_context(completions: Iterable[Completion], context: int) -> None:
+    if any(each.reason == "context" for each in completions):
         message = f"stopped as the context, {context:,} tokens, is full; sinks would let it go on"
         warnings.warn(ContextWarning(message), stacklevel=frames_inside() + 1)
 

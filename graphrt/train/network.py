@@ -125,7 +125,7 @@ class Network:
         return self._loader.load(self._graph)
 
     @cached_property
-    def _learning(self) -> tuple[Executable, dict[str, Block]]:
+    def _learning(self) -> tuple[Executable, dict[str, list[Block]]]:
         graph = self._graph.with_outputs(self._graph.outputs)
         graph = add_dropout(graph, graph.input("seed", (), "i32"), self._rates, LOGITS)
         graph = prune_rows(tidy(graph))
@@ -137,7 +137,7 @@ class Network:
         for number, (x, term) in enumerate(gradient_terms(loss, parameters)):
             assert isinstance(x.op, Parameter)
             graph.outputs[name := f"{x.op.label} {number}"] = total(term, number)
-            totals[name] = Block.of(self.optimiser.gradients[x.op.label])
+            totals[name] = [Block.of(self.optimiser.gradients[x.op.label])]
         if resolve_precision(self._options.precision, self._loader.target) == "int16":
             graph = round_changing_weights(graph)
         return self._loader.load(graph), totals
@@ -146,7 +146,7 @@ class Network:
         self,
         program: Executable,
         batch: Sequence[Mapping[str, Sequence[float]]],
-        totals: dict[str, Block],
+        totals: dict[str, list[Block]],
     ) -> dict[str, Score]:
         sums = {task: np.zeros(2) for task in self.tasks}
         for part in chunks([len(each["ids"]) for each in batch], _TOKENS_PER_RUN):

@@ -50,14 +50,15 @@ class AdamW:
     def step(self, rate: float) -> float:
         """Use the gradients and clear them. Gives their length, and stops if that is not finite."""
         lengths, crew = [{"n": self._rows}], Crew(self._threads)
-        squares = self._measure.run(lengths, {}, crew, [0], self._blocks)["sums"]
+        resident = {name: [block] for name, block in self._blocks.items()}
+        squares = self._measure.run(lengths, {}, crew, [0], resident)["sums"]
         if math.isfinite(length := math.sqrt(squares.sum(dtype=np.float64))):
             self.steps += 1
             first, second = (1 - beta**self.steps for beta in _BETAS)
             clipping = min(self._clip / (length + 1e-6), 1) if self._clip else 1
             numbers = np.array([rate, clipping, rate / first, second**-0.5], np.float32)
             inputs = {"numbers": numbers, "decays": self._decays}
-            self._update.run(lengths, inputs, crew, [0], self._blocks)
+            self._update.run(lengths, inputs, crew, [0], resident)
         return length
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import random
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from graphrt.formats.generation import GenerationSettings
 from graphrt.graph.op import Array
 from graphrt.graph.sources import convert
 from graphrt.tasks.catalogue import Catalogue
+from graphrt.tasks.generation.completion import Completion
 from graphrt.tasks.generation.sampling import Sampler
 from graphrt.tasks.generation.session import Programs, Session
 from graphrt.tasks.generation.spelling import Speller
@@ -22,20 +23,8 @@ from graphrt.tasks.runner import Inputs
 from graphrt.tasks.texts import check_count, check_text
 
 Prompt = str | Sequence[int]
-# Tokens in one run: enough to share the weights' way from memory, and few for a row of logits each.
-_PROMPT_RUN, _SCORED_RUN = 512, 128
-_SINKS = 4  # The first tokens, on which attention rests when it needs none (Xiao et al., 2023).
+_SCORED_RUN = 128  # Tokens in one run. Each has a row of logits.
 _LONGEST_TOKEN = 128  # In characters. It only keeps a hopeless prompt from being tokenised.
-
-
-@dataclass
-class Completion:
-    """`pieces` gives the text, with an empty piece for each step that added none."""
-
-    prompt_tokens: int
-    pieces: Iterator[str] = field(init=False)
-    tokens: list[int] = field(default_factory=list)
-    reason: str = ""  # Once it has ended: "stop", "length", or "context" if that filled up first.
 
 
 class Generator:
@@ -46,7 +35,7 @@ class Generator:
         self.programs, self.context = Programs(catalogue), catalogue.max_length
         self._reads = "source" in self._blueprint.graph.inputs
         self._start = usual.decoder_start_token_id or 0
-        self._last_chat: list[Session] = []
+        self._last_chat = deque[Session](maxlen=1)
 
     def complete(
         self,
@@ -71,37 +60,20 @@ class Generator:
         ids = self._ids(
             self._rendered(prompt) if chat else prompt, not chat, sinks and not self._reads
         )
-        completion = Completion(len(ids))
-        source, ids = (ids, [self._start]) if self._reads else (None, ids)
-        speller = Speller(
-            self._blueprint.pipeline, [] if chat else ids, [str(x) for x in stops if x]
+        source, read = (ids, [self._start]) if self._reads else (None, ids)
+        resumes = chat and not source
+        return Completion(
+            self.programs,
+            begin=lambda: self._resumed(read) if resumes else Session(self.programs, source),
+            keep=self._last_chat.append if resumes else lambda _: None,
+            waiting=read,
+            sampler=sampler,
+            speller=Speller(self._blueprint.pipeline, [] if chat else read, [*filter(None, stops)]),
+            ends=self._usual.eos_token_id,
+            most=most,
+            sinks=sinks,
+            prompt_tokens=len(ids),
         )
-
-        def pieces() -> Iterator[str]:
-            session = self._resumed(ids) if chat and not source else Session(self.programs, source)
-            waiting = ids[len(session.tokens) :]
-            try:
-                while not completion.reason:
-                    if len(session.tokens) + len(waiting) > self.context:
-                        waiting = self._shifted(session, waiting)
-                    logits = session.feed(self.programs.next, waiting[:_PROMPT_RUN])
-                    if waiting := waiting[_PROMPT_RUN:]:
-                        yield ""
-                        continue
-                    completion.tokens += (waiting := [sampler.choose(logits, session.tokens)])
-                    ended = waiting[0] in self._usual.eos_token_id
-                    piece = "" if ended else speller.add(waiting[0])
-                    if ended or speller.stopped or len(completion.tokens) >= most:
-                        completion.reason = "stop" if ended or speller.stopped else "length"
-                    elif len(session.tokens) == self.context and not sinks:
-                        completion.reason = "context"
-                    yield piece + (speller.finish() if completion.reason else "")
-            finally:
-                if chat:
-                    self._last_chat = [session]
-
-        completion.pieces = pieces()
-        return completion
 
     def logits(self, ids: Prompt, source: Prompt | None) -> Array:
         ids, session = self._ids(ids), self._session(source)
@@ -127,7 +99,7 @@ class Generator:
             while done < len(ids) - 1:
                 again: list[int] = []  # What the next window starts with. It is not scored twice.
                 if len(session.tokens) == self.context:
-                    again = self._shifted(session, []) if sinks else self._restarted(session)
+                    again = session.shifted([], self.context) if sinks else self._restarted(session)
                 for first in range(0, len(again), _SCORED_RUN):
                     run = again[first : first + _SCORED_RUN]
                     session.feed(self.programs.surprises, run, targets=run)
@@ -166,17 +138,6 @@ class Generator:
         pairs = enumerate(zip(session.tokens, [*ids[:-1], None], strict=False))
         del session.tokens[next((n for n, (a, b) in pairs if a != b), len(session.tokens)) :]
         return session
-
-    def _shifted(self, session: Session, waiting: list[int]) -> list[int]:
-        """Keep the sinks, and give the latest half of a context to be run again after them.
-
-        That costs one token of prompt for each that is generated, and suits any kind of position.
-        """
-        tokens, sinks = session.tokens + waiting, min(_SINKS, self.context // 4)
-        room = self.context - sinks
-        latest = tokens[len(tokens) - min(max(room // 2, len(waiting)), room) :]
-        del session.tokens[sinks:]
-        return tokens[len(session.tokens) : sinks] + latest
 
     def _restarted(self, session: Session) -> list[int]:
         """A new window has only what the tokenizer puts before any text."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,8 @@ from graphrt.runtime.executable import Executable
 from graphrt.runtime.memory import Block, allocate
 from graphrt.runtime.pool import Crew
 from graphrt.tasks.catalogue import Catalogue
+
+_SINKS = 4  # The first tokens, on which attention rests when it needs none (Xiao et al., 2023).
 
 
 class Programs:
@@ -56,6 +58,26 @@ class Programs:
 
         return self._stepping("surprises", "logits", surprise)
 
+    @cached_property
+    def batches(self) -> bool:
+        """Whether `next` can take several sessions at once."""
+        return self.next.separates(self.row_bytes)
+
+    def run(
+        self,
+        program: Executable,
+        lengths: Sequence[Mapping[str, int]],
+        inputs: Mapping[str, Array],
+        caches: Mapping[str, Sequence[Block]],
+    ) -> dict[str, Array]:
+        loader = self.catalogue.loader
+        self.catalogue.blueprint.verify()
+        loader.verify()
+        try:
+            return program.run(lengths, inputs, Crew(loader.threads), [0] * len(lengths), caches)
+        except InputError as error:
+            raise InputError(str(error).removeprefix("item 0").lstrip(",: ")) from None
+
     def _stepping(self, name: str, entry: str, result: Callable[[Graph], Tensor]) -> Executable:
         whole = self.graph.select(entry)
 
@@ -74,36 +96,50 @@ class Programs:
 
 class Session:
     def __init__(self, programs: Programs, source: Sequence[int] | None = None) -> None:
-        self._programs, self._loader = programs, programs.catalogue.loader
+        self._programs = programs
         self.tokens: list[int] = []  # Those in the cache. Delete from the end to go back.
         self._caches: dict[str, Block] = {}
         self._capacity, self._lengths, self._given = 0, dict[str, int](), dict[str, Array]()
         if source is not None:
             self._lengths, self._given = {"m": len(source)}, {"source": np.array(source, np.int32)}
-            self._given |= self._run(programs.reading, {}, {}) if programs.once else {}
+            if programs.once:
+                self._given |= programs.run(programs.reading, [self._lengths], self._given, {})
 
     def feed(self, program: Executable, ids: Sequence[int], **more: Sequence[int]) -> Array:
         """Add tokens, and give the program's result for them, flat."""
-        self._make_room(len(self.tokens) + len(ids))
-        inputs = {name: np.array(x, np.int32) for name, x in {"ids": ids, **more}.items()}
-        (result,) = self._run(program, {"n": len(ids), "past": len(self.tokens)}, inputs).values()
+        return Session.feed_each(program, {self: ids}, **more)
+
+    @staticmethod
+    def feed_each(
+        program: Executable, runs: Mapping[Session, Sequence[int]], **more: Sequence[int]
+    ) -> Array:
+        """In one pass over the weights. If it fails, no session has changed."""
+        first, lengths = next(iter(runs)), []
+        for session, ids in runs.items():
+            session._make_room(len(session.tokens) + len(ids))
+            lengths.append({"n": len(ids), "past": len(session.tokens)} | session._lengths)
+        new = {"ids": [token for ids in runs.values() for token in ids], **more}
+        inputs = {name: np.array(x, np.int32) for name, x in new.items()}
+        for name, own in first._given.items():
+            inputs[name] = own if len(runs) == 1 else np.concatenate([x._given[name] for x in runs])
+        caches = {name: [session._caches[name] for session in runs] for name in first._caches}
+        (result,) = first._programs.run(program, lengths, inputs, caches).values()
         if not np.isfinite(result).all():
-            raise self._programs.catalogue.blueprint.not_finite()
-        self.tokens += ids
+            raise first._programs.catalogue.blueprint.not_finite()
+        for session, ids in runs.items():
+            session.tokens += ids
         return result
 
-    def _run(
-        self, program: Executable, lengths: dict[str, int], inputs: dict[str, Array]
-    ) -> dict[str, Array]:
-        self._programs.catalogue.blueprint.verify()
-        self._loader.verify()
-        crew = Crew(self._loader.threads)
-        try:
-            return program.run(
-                [lengths | self._lengths], inputs | self._given, crew, [0], self._caches
-            )
-        except InputError as error:
-            raise InputError(str(error).removeprefix("item 0").lstrip(",: ")) from None
+    def shifted(self, waiting: list[int], context: int) -> list[int]:
+        """Keep the sinks, and give the latest half of a context to be run again after them.
+
+        That costs one token of prompt for each that is generated, and suits any kind of position.
+        """
+        tokens, sinks = self.tokens + waiting, min(_SINKS, context // 4)
+        room = context - sinks
+        latest = tokens[len(tokens) - min(max(room // 2, len(waiting)), room) :]
+        del self.tokens[sinks:]
+        return tokens[len(self.tokens) : sinks] + latest
 
     def _make_room(self, rows: int) -> None:
         if rows > self._capacity:
