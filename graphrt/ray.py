@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from graphrt.errors import Error, InputError
 from graphrt.files import new_folder
@@ -136,6 +137,9 @@ def _connected() -> Any:
     except ImportError:
         raise InputError("--ray needs Ray; install graphrt's `ray` extra") from None
     local = {} if address else {"include_dashboard": False, "num_cpus": available_cpus() + 1}
-    ray.init(address or "local", logging_level=logging.ERROR, **local)
+    # With no dashboard, all that Ray's API server does is gather usage statistics. It asks cloud
+    # metadata addresses about this machine even when those are turned off.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(address or "local", logging_level=logging.ERROR, **local)
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     return ray

@@ -18,10 +18,11 @@ from graphrt.ray import Apply
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphrt.TruncationWarning")
 ISOLATED = ["unshare", "--map-root-user", "--net"]
-# Brings up loopback (SIOCSIFFLAGS), then runs the command line.
+# Brings up loopback (SIOCSIFFLAGS), then runs the command line, and lists the programs it starts.
 JOB = """
 import fcntl, socket, struct, sys
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
+sys.addaudithook(lambda event, facts: event == "subprocess.Popen" and print("started", facts[1]))
 from graphrt.cli.main import main
 main()
 """
@@ -98,14 +99,13 @@ def test_a_killed_worker_loses_and_repeats_no_row(tmp_path):
     command += ["-f", source, "-o", output, "--batch-size", "100", "--builder", builder]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
+    assert "raylet" in result.stdout and "dashboard/dashboard.py" not in result.stdout
 
     table = pq.read_table(output)
     assert table["id"].to_pylist() == list(range(len(texts)))
     np.testing.assert_array_equal(
         table["embedding"].to_pylist(), rt.load(MODELS / "bert").embed(texts)
     )
-    _, *calls = (
-        line.split() for line in log.read_text().splitlines()
-    )  # The first is the driver's.
+    _, *calls = map(str.split, log.read_text().splitlines())  # The first is the driver's.
     assert Path(f"{log}.killed").exists() and {threads for _, threads, _ in calls} == {"1"}
     assert {x.name for x in tmp_path.iterdir() if x.name.startswith(".")} == set()
