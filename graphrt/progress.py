@@ -34,7 +34,7 @@ def progress(unit: str, scrolls: bool = False, shown: bool = True) -> Iterator[C
             bar.update(bar.task_ids[0], completed=done, description=remark)
         elif elapsed >= due and done != total:
             due, whole = elapsed + _REPORT_EVERY, f" of {total:,}" if total else ""
-            remark = remark or f"{done / elapsed:,.0f} a second"
+            remark = remark or f"{done / elapsed:,.1f} a second"
             click.echo(f"graphrt: {done:,}{whole} {unit}, {remark}", err=True)
 
     try:

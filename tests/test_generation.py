@@ -1,5 +1,6 @@
 """Sampling, streaming, chat and long texts, on a tiny Llama."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer, decoders, models
 
 import graphrt as rt
 from graphrt.formats.generation import GenerationSettings
+from graphrt.serve.limits import MOST_SESSIONS
+from graphrt.serve.stepper import Stepper
 from graphrt.tasks.generation.sampling import Sampler
 from graphrt.tasks.generation.session import Session
 from graphrt.tasks.generation.spelling import Speller
@@ -167,9 +170,27 @@ def test_many_prompts_give_what_each_does_alone(model):
     options = {"max_tokens": 9, "temperature": 1, "seed": 3, "stop": "e"}
     wanted = [model.generate(prompt, **options) for prompt in prompts]
     assert model.generate(iter(prompts), **options) == wanted and len({*map(len, wanted)}) > 2
+    assert model.generate(prompts, **options | {"stop": iter("e")}) == wanted
     assert model.generate([model.tokenize(prompts[0])], **options) == wanted[:1]
     with pytest.raises(rt.InputError, match="item 1"):
         model.generate(["a", "a " * 9999])
+
+
+def test_a_reader_that_stalls_holds_up_nobody(model):
+    async def read(steps):
+        return [(number, piece) async for number, piece, _ in steps]
+
+    async def main():
+        stepper, begin = Stepper(), model.generator.complete
+        stalled = [stepper.steps([begin("a", 3), begin("b", 3)]) for _ in range(MOST_SESSIONS + 1)]
+        for steps in stalled:
+            await anext(steps)
+        return await asyncio.wait_for(read(stepper.steps([begin(x, 5) for x in "abc"])), 60)
+
+    found = asyncio.run(main())
+    assert [number for number, _ in found] != sorted(number for number, _ in found)
+    texts = ["".join(piece for number, piece in found if number == n) for n in range(3)]
+    assert texts == [model.generate(x, 5) for x in "abc"]
 
 
 def test_the_commands(model, run):

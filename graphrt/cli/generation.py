@@ -7,7 +7,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,10 @@ def _each(texts: Texts, plain: str) -> Iterator[Batch]:
     if texts.file and not given and texts.format == "lines":
         texts.format = plain
     texts.batch_size = 1
+    return _rows(texts)
+
+
+def _rows(texts: Texts) -> Iterator[Batch]:
     return (batch.only(index) for batch in texts.batches() for index in range(len(batch.rows)))
 
 
@@ -101,7 +105,8 @@ def _write(
 ) -> str:
     """Plain text is written as it comes."""
     completion = model.generator.complete(prompt, max_tokens or None, **options)
-    _ = model.generator.programs.next  # Compiling is not counted in the timings.
+    programs = model.generator.programs
+    _ = programs.next, programs.once and programs.reading  # Compiling is not to be timed.
     began, first, file = time.perf_counter(), 0.0, writer.file
     for piece in completion.pieces:
         first = first or (time.perf_counter() if completion.tokens else 0)
@@ -120,12 +125,7 @@ def _write(
 
 
 def _write_table(
-    model: Model,
-    rows: Iterable[Batch],
-    texts: Texts,
-    writer: Writer,
-    max_tokens: int,
-    **options: Any,
+    model: Model, texts: Texts, writer: Writer, max_tokens: int, **options: Any
 ) -> None:
     """Nobody is waiting for one row, so they share each pass over the weights."""
 
@@ -133,12 +133,14 @@ def _write_table(
         with _about(row, texts) as prompt:
             return model.generator.complete(prompt, max_tokens or None, **options)
 
-    (rows, ahead), full = itertools.tee(rows), 0
+    model.generator.complete([0], **options)  # A bad option is no row's fault.
+    total = sum(1 for _ in map(begin, _rows(texts)))  # A bad prompt should cost no work.
+    (rows, ahead), full = itertools.tee(_rows(texts)), 0
     with progress("rows", writer.file.isatty()) as report:
         for done, (row, each) in enumerate(zip(rows, finished(map(begin, ahead)), strict=True), 1):
             _record(each, row, writer)
             full += each.reason == "context"
-            report(done, None)
+            report(done, total)
     if full:
         texts.note(f"{full:,} of the texts filled the context, where --sinks would go on")
 
@@ -158,7 +160,7 @@ def generate(
     with _replies(texts, output, as_json) as writer:
         model = open_model()
         if texts.format not in PLAIN and texts.rereadable and not isinstance(writer, TextWriter):
-            _write_table(model, rows, texts, writer, **options)
+            _write_table(model, texts, writer, **options)
             return
         for row in rows:
             with _about(row, texts) as prompt:

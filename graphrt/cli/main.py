@@ -37,7 +37,8 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except click.ClickException as error:
-        _fail(error.format_message(), error.exit_code)
+        stray = "unexpected extra argument" in error.message
+        _fail(error.format_message() + "; a text goes after -p" * stray, error.exit_code)
     except click.Abort:
         _fail("interrupted", 130)
     except Error as error:

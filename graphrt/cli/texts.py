@@ -80,7 +80,7 @@ def with_texts(otherwise: str = "standard input") -> Callable[[Command], Command
             "-f",
             "--file",
             type=click.Path(exists=True, allow_dash=True, path_type=Path),
-            help=f"Lines of UTF-8 text, .jsonl, .csv, .tsv or .parquet.  [default: {otherwise}]",
+            help=f"UTF-8 text, .jsonl, .csv, .tsv or .parquet.  [default: {otherwise}]",
         )
         @click.option(
             "--column", "columns", multiple=True, help="A table's texts; twice for pairs."

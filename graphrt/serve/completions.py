@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -21,7 +21,6 @@ from graphrt.serve.service import CLIENT_LEFT, Body, Many, Service, Text, listed
 from graphrt.tasks.generation.completion import Completion
 
 router = APIRouter(tags=["OpenAI"])
-Step = tuple[int, str, str | None]  # A prompt's number, more of its text, and why that has ended.
 
 
 def _only(*neutral: object) -> AfterValidator:
@@ -141,16 +140,17 @@ async def _answer(
         "model": public_name(model),
     }
 
-    def choice(number: int, text: str, reason: str | None) -> dict[str, Any]:
+    def choice(number: int, text: str, reason: str) -> dict[str, Any]:
+        why = reason.replace("context", "length") or None
         said = {"delta" if body.stream else "message": {"role": "assistant", "content": text}}
-        return {"index": number, "finish_reason": reason, "logprobs": None} | (
+        return {"index": number, "finish_reason": why, "logprobs": None} | (
             said if chat else {"text": text}
         )
 
     async def events() -> AsyncIterator[bytes]:
         opened = False
         try:
-            async with contextlib.aclosing(_steps(service, begun)) as steps:
+            async with contextlib.aclosing(service.stepper.steps(begun)) as steps:
                 async for step in steps:
                     if step[1] or step[2]:
                         said = choice(*step)
@@ -166,23 +166,12 @@ async def _answer(
 
     if body.stream:
         return StreamingResponse(events(), media_type="text/event-stream")
-    texts, choices = [""] * len(begun), []
-    async with contextlib.aclosing(_steps(service, begun)) as steps:
-        async for number, piece, reason in steps:
+    async with contextlib.aclosing(service.stepper.steps(begun)) as steps:
+        async for _ in steps:
             if await request.is_disconnected():
                 raise Refusal("the client left", CLIENT_LEFT)
-            texts[number] += piece
-            choices += [choice(number, texts[number], reason)] if reason else []
+    choices = [choice(number, each.text, each.reason) for number, each in enumerate(begun)]
     return reply(head | {"choices": choices, "usage": _usage(begun)})
-
-
-async def _steps(service: Service, begun: Sequence[Completion]) -> AsyncGenerator[Step]:
-    """A request's prompts come one after another, each beside those of other requests."""
-    for number, completion in enumerate(begun):
-        async with service.sessions:
-            while not completion.reason:
-                piece = await service.stepper.step(completion)
-                yield number, piece, completion.reason.replace("context", "length") or None
 
 
 def _usage(begun: Sequence[Completion]) -> dict[str, int]:

@@ -10,7 +10,7 @@ MOST_LISTED_TOKENS, MOST_LISTED_CHARACTERS = 2**15, 2**20
 MOST_LISTINGS = 4  # Of such requests, how many run at once. Others wait.
 # In one text that is read in windows; and in all of a request's, counting each repeat.
 LONGEST_WINDOWED, MOST_WINDOWED = 2**20, 2**24
-MOST_SESSIONS = 8  # Texts being generated, each with its cache. Others wait.
+MOST_SESSIONS = 8  # Requests that are generating, with a cache for each text. Others wait.
 BODY_SECONDS = 60  # For a request's body to arrive.
 
 

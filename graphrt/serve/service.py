@@ -16,7 +16,7 @@ from starlette.responses import Response
 
 from graphrt.errors import InputError
 from graphrt.formats.tokenizer import Encoded
-from graphrt.serve.limits import MOST_LISTINGS, MOST_SESSIONS, Limits
+from graphrt.serve.limits import MOST_LISTINGS, Limits
 from graphrt.serve.metrics import Metrics
 from graphrt.serve.replies import Refusal, reply
 from graphrt.serve.scheduler import Order, Scheduler
@@ -59,7 +59,7 @@ class Service:
         self._catalogue = functools.cache(lambda model, left: replace(model.tasks, cuts_left=left))
         self._inputs = 0
         self.listings = asyncio.Semaphore(MOST_LISTINGS)
-        self.sessions, self.stepper = asyncio.Semaphore(MOST_SESSIONS), Stepper()
+        self.stepper = Stepper()
         self.metrics.queue_size.set_function(lambda: self._inputs)
 
     @staticmethod

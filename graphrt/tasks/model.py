@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from numbers import Real
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -213,18 +214,28 @@ class Model:
     def generate(self, prompt: Prompt, *options: Any, **named: Any) -> str: ...
     @overload
     def generate(self, prompt: Iterable[Prompt], *options: Any, **named: Any) -> list[str]: ...
-    def generate(self, prompt: Any, *options: Any, **named: Any) -> Any:
-        """The text that follows a prompt, or each of many. It takes the options of `stream`."""
-        given = (
-            list(prompt) if np.iterable(prompt) and not isinstance(prompt, str | bytes) else None
-        )
-        if given is None or not all(map(np.iterable, given)):
-            return "".join(self.stream(prompt if given is None else given, *options, **named))
-
-        def begin(each: Prompt) -> Completion:
-            return self.generator.complete(each, *options, **named)
-
-        done = list(finished([about(index, begin, each) for index, each in enumerate(given)]))
+    def generate(
+        self,
+        prompt: Any,
+        max_tokens: int | None = 256,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        stop: str | Iterable[str] = (),
+        seed: int | None = None,
+        sinks: bool = False,
+    ) -> Any:
+        """The text that follows a prompt, or each of many. None means the model's choice."""
+        prompt, stop = (list(x) if isinstance(x, Iterator) else x for x in (prompt, stop))
+        options = (max_tokens, temperature, top_p, stop, seed, sinks)
+        if (
+            isinstance(prompt, str)
+            or not np.iterable(prompt)
+            or any(isinstance(x, Real) for x in prompt)
+        ):
+            return "".join(self.stream(prompt, *options))
+        self.generator.complete([0], *options)  # A bad option is no item's fault.
+        begun = [about(n, self.generator.complete, x, *options) for n, x in enumerate(prompt)]
+        done = list(finished(begun))
         _report_context(done, self.max_length)
         return [each.text for each in done]
 

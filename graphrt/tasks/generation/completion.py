@@ -80,10 +80,10 @@ def advance(completions: Sequence[Completion]) -> list[str]:
     runs: dict[Session, list[int]] = {}
     moving = []
     for each in completions if programs.batches else completions[:1]:
-        if room > 0 or len(each.waiting) == 1:
-            session = each._ready()
-            runs[session] = each.waiting[:_PROMPT_RUN]
-            room -= len(runs[session])
+        session = each._ready()
+        run = each.waiting[:_PROMPT_RUN]
+        if len(run) <= max(room, 1):  # Prompts take turns, so that none holds up the rest for long.
+            runs[session], room = run, room - len(run) * (len(run) > 1)
             moving.append(each)
     rows = Session.feed_each(programs.next, runs).reshape(len(runs), -1)
     pieces = {x: x._take(session, row) for x, session, row in zip(moving, runs, rows, strict=True)}

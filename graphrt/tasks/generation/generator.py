@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -164,7 +164,11 @@ class Generator:
                 raise self._too_long(f"{len(prompt):,} characters")
             ids = self._catalogue.tokenizer.whole(prompt, special)
         elif isinstance(prompt, list | tuple) and any(isinstance(each, str) for each in prompt):
-            raise InputError("give one prompt at a time: a text, or its token ids")
+            raise InputError("give one prompt here: a text, or its token ids")
+        elif isinstance(prompt, Mapping) or prompt is None:
+            raise InputError(
+                f"a prompt is a text or token ids, not {sketch(prompt)}; see also chat"
+            )
         else:
             array, _ = convert(prompt, "a prompt that is not a text", "i32")
             if array.ndim != 1 or not ((array >= 0) & (array < self.programs.vocabulary)).all():

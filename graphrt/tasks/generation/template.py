@@ -63,9 +63,10 @@ def render(template: str, messages: Any, tokens: Mapping[str, str | None]) -> st
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"messages must be a text or a list of dicts, not {sketch(messages)}")
     for number, message in enumerate(messages):
+        if not isinstance(message, Mapping):
+            raise InputError(f"message {number} must be a dict, not {sketch(message)}")
         for key in ("role", "content"):
-            found = message.get(key) if isinstance(message, Mapping) else None
-            check_text(found, f"the {key} of message {number}")
+            check_text(message.get(key), f"the {key} of message {number}")
     try:
         return str(
             _compiled(template).render(messages=messages, add_generation_prompt=True, **tokens)
