@@ -36,7 +36,13 @@ def pipeline(task: str, model: str, **options: object) -> Run:
     import transformers
 
     run = transformers.pipeline(task, model, device="cpu", **options)
-    return lambda rows, batch: run([row.get("text", row) for row in rows], batch_size=batch)
+
+    def each(rows: list[dict], batch: int) -> list:
+        results = run([row.get("text", row) for row in rows], batch_size=batch)
+        unwraps = len(rows) == 1 and task in ("question-answering", "fill-mask")
+        return [results] if unwraps else results
+
+    return each
 
 
 def generate(model: str) -> Run:
