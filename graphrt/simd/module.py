@@ -17,6 +17,7 @@ from graphrt.simd.values import POINTER, Pointer, llvm_kind, llvm_type
 _ATTRIBUTES = (
     "noinline",  # Layers share kernels; inlining would undo that.
     "nounwind",
+    "align 64",  # So that loops lie alike in cache lines, wherever the code is linked.
     "alignstack(64)",  # Or vectors are spilled across cache lines.
     '"no-builtins"',  # Or a copying loop becomes a call to memcpy, which is an import.
     '"prefer-vector-width"="512"',
