@@ -73,7 +73,7 @@ def timed(run: Run, rows: list[dict], batch: int) -> tuple[float, list]:
 
 def main(task: str, model: str, source: str, out: str, batch: str = "") -> None:
     rows = [json.loads(line) for line in Path(source).read_text("utf-8").splitlines()]
-    order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index].values())))
+    order = sorted(range(len(rows)), key=lambda index: len(str(rows[index])))
     rows, run = [rows[index] for index in order], TWINS[task](model)
     some = rows[len(rows) // 2 :][: 32 if task in ("rerank", "answer") else 96]
     sizes = [size for size in (4, 1, 8, 32) if size == 1 or size < 2 * len(rows)]
