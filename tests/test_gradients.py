@@ -144,7 +144,7 @@ def test_totals_sum_a_batch_alike_on_any_threads(target, rounds, width):
             *program.gather(batch),
             Crew(threads),
             range(3),
-            {n: Block.of(x) for n, x in results[-1].items()},
+            {n: [Block.of(x)] for n, x in results[-1].items()},
         )
     np.testing.assert_equal(*results)
     for name, found in results[0].items():
