@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphrt.codegen import abi
+from graphrt.codegen.staging import round_up
 from graphrt.exporting.contents import Contents
 from graphrt.exporting.pool import MUTEX_WORDS, Offer, Pool, holding
 from graphrt.exporting.status import MESSAGE_BYTES, Status, attempt, message, refuse
@@ -217,8 +218,8 @@ class _Chunk(Record):
         job[abi.YIELD] = k.word(k.imported("sched_yield"))
         job[abi.BELL] = (job + abi.SERIAL).address  # Helpers linger in the pool, not in the job.
         k.c("prepare", job)
-        scratch = _aligned(self.count * (4 * contents.computed_width))
-        arena = scratch + _aligned(job[abi.SCRATCH_BYTES])
+        scratch = round_up(self.count * (4 * contents.computed_width), abi.ALIGNMENT)
+        arena = scratch + round_up(job[abi.SCRATCH_BYTES], abi.ALIGNMENT)
         needed = arena + job[abi.ARENA_BYTES]
         with k.when(needed > self.arena_bytes):
             k.c("free", self.arena)
@@ -262,11 +263,7 @@ def _help_job(k: Code, job: Pointer) -> None:
     k.c("free", scratch)
 
 
-def _aligned(size: Count) -> Count:
-    return (size + (abi.ALIGNMENT - 1)) & -abi.ALIGNMENT
-
-
 def _allocate(k: Code, size: Count) -> Pointer:
-    block: Pointer = k.c("aligned_alloc", abi.ALIGNMENT, _aligned(size))
+    block: Pointer = k.c("aligned_alloc", abi.ALIGNMENT, round_up(size, abi.ALIGNMENT))
     refuse(k, block.address.equals(0), Status.NO_MEMORY, "out of memory, for %ld bytes", size)
     return block

@@ -91,7 +91,7 @@ class Loader:
             options = (
                 self.precision,
                 self.target,
-                self.samples if self.precision != "f32" else (),
+                self._used_samples,
                 self.foreign_code(graph),
                 whole and [x.key for x in whole.outputs.values()],
             )
@@ -104,6 +104,10 @@ class Loader:
                     label = f"{cached_as}: {next(iter(graph.outputs))}"
                     cache.store(key, f"{label}, {self.precision}, {self.target.name}", image, made)
             return image, {key: self._arrays[key] for key in image.shared.values()}
+
+    @property
+    def _used_samples(self) -> Sequence[Mapping[str, Any]]:
+        return () if self.precision == "f32" else self.samples
 
     def verify(self) -> None:
         """Raise if a cache entry was cut under its map, where a read would kill the process."""
@@ -123,9 +127,8 @@ class Loader:
     def calibrations(self, graph: Graph) -> dict[str, Calibration]:
         from graphrt.runtime.compiler import calibrate
 
-        samples = () if self.precision == "f32" else self.samples
         runnable = self.target if self.target in host_targets() else host_targets()[0]
-        return calibrate(graph, samples, runnable, self.threads)
+        return calibrate(graph, self._used_samples, runnable, self.threads)
 
     def _compile(self, graph: Graph, whole: Graph) -> Image:
         from graphrt.runtime.compiler import make_image, make_plan
