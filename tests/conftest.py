@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+from thinning import EXHAUSTIVE
 
 from graphrt.cli.main import main
 from graphrt.files import replacing
@@ -13,6 +14,12 @@ from graphrt.simd.targets import host_targets
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+
+
+def pytest_collection_modifyitems(config, items):
+    if not EXHAUSTIVE:
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [x for x in items if not x.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session", autouse=True)
