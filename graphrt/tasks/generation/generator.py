@@ -6,6 +6,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -40,17 +41,22 @@ class Generator:
     def complete(
         self,
         prompt: Any,
-        max_tokens: int | None = 256,
+        max_tokens: int | EllipsisType | None = ...,
         temperature: float | None = None,
         top_p: float | None = None,
         stop: str | Iterable[str] | None = (),
         seed: int | None = None,
         sinks: bool = False,
+        generation_config: Mapping[str, Any] | None = None,
         *,
         chat: bool = False,
+        default_tokens: int | None = 256,
     ) -> Completion:
         """Everything is checked now, and nothing is run until the pieces are asked for."""
         sampler = Sampler(self._usual, temperature, top_p, seed)
+        if generation_config:
+            raise InputError("generation_config cannot be overridden")
+        max_tokens = default_tokens if max_tokens is ... else max_tokens
         most = math.inf if max_tokens is None else check_count(max_tokens, "max_tokens")
         stops = [stop] if isinstance(stop, str) or not np.iterable(stop) else list(stop)
         if stop is not None and not all(isinstance(x, str) and x for x in stops):
