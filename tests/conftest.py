@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import io
 import os
@@ -5,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from thinning import EXHAUSTIVE
+from thinning import EXHAUSTIVE, SEED, quick_set
 
 from graphrt.cli.main import main
 from graphrt.files import replacing
@@ -14,12 +15,22 @@ from graphrt.simd.targets import host_targets
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+gc.set_threshold(50_000)  # Or collecting takes a fifth of the time of generating code.
 
 
+@pytest.hookimpl(trylast=True)  # So that it samples what -k and -m have left.
 def pytest_collection_modifyitems(config, items):
     if not EXHAUSTIVE:
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
-        items[:] = [x for x in items if not x.get_closest_marker("slow")]
+        kept = quick_set(items)
+        config.hook.pytest_deselected(items=[x for x in items if x not in kept])
+        items[:] = [x for x in items if x in kept]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not EXHAUSTIVE:
+        terminalreporter.write_line(
+            f"The quick set, with GRAPHRT_TEST_SEED={SEED}. GRAPHRT_TEST_ALL=1 runs every test."
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,7 +61,7 @@ def remembered_object_code(private_cache):
 
 @pytest.fixture(params=[target.name for target in host_targets()])
 def target(request, monkeypatch):
-    """Runs a test once for each instruction set that this CPU has."""
+    """Runs a test on each instruction set that this CPU has; in the quick set, on a sample."""
     monkeypatch.setenv("GRAPHRT_TARGET", request.param)
     return request.param
 

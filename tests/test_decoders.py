@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from fixtures.changes import copy_with_changes
 from foreign import rewritten_gguf
-from thinning import on_targets
 
 import graphrt as rt
 from graphrt.ops.stored import leaves
@@ -53,7 +52,8 @@ def test_logits_match_cached_and_uncached(name):
     assert not model.blueprint.unused
 
 
-@pytest.mark.parametrize(("target", "name"), on_targets(["v3", "t5-gated"]), indirect=["target"])
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("name", ["v3", "t5-gated"])
 def test_greedy_tokens_match_on_every_target_in_the_default_precision(target, name):
     model, wanted = rt.load(DECODERS / name), reference(name)
     completion = model.generator.complete(wanted.get("source") or wanted["ids"][:8], 12)

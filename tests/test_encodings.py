@@ -4,13 +4,11 @@ import gguf
 import numpy as np
 import pytest
 from guarded import run_guarded
-from thinning import combinations
 
 import graphrt as rt
 from graphrt import ops
 from graphrt.graph.encodings import ENCODINGS, Blocks
 from graphrt.ops.stored import weights
-from graphrt.simd.targets import host_targets
 
 KNOWN = [name for name in ENCODINGS if not name.endswith("_old")]
 TOLERANCES = {"f32": 2e-6, "int16": 1e-4, "int8": 2e-2}
@@ -43,7 +41,10 @@ def test_numpy_decodes_exactly(name):
     np.testing.assert_array_equal(ENCODINGS[name].decode(blocks), expected(name, blocks))
 
 
-def check_kernels(name, precision):
+@pytest.mark.sampled(7)
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_kernels_match_the_decoded_weights(target, name, precision):
     width = 3 * ENCODINGS[name].size
     blocks, random = random_blocks(name, 75, width), np.random.default_rng(1)
     g, w, table = rt.Graph(), weights("w", blocks, name), expected(name, blocks)
@@ -63,16 +64,6 @@ def check_kernels(name, precision):
         assert error < TOLERANCES[precision] + 1e-7 / np.sqrt(np.mean(wanted**2))
         for other in (again, program.run(**inputs)):
             np.testing.assert_array_equal(found["product"], other["product"])
-
-
-CASES = combinations(ENCODINGS, TOLERANCES)
-
-
-@pytest.mark.parametrize(("number", "case"), list(enumerate(CASES)), ids=str)
-def test_kernels_match_the_decoded_weights(number, case, monkeypatch):
-    targets = host_targets()  # Each takes its turn; all three precisions see them all.
-    monkeypatch.setenv("GRAPHRT_TARGET", targets[(number + number // 3) % len(targets)].name)
-    check_kernels(*case)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
@@ -97,9 +88,9 @@ def test_nan_stays_in_its_row_and_every_stage_can_be_interpreted(precision):
     np.testing.assert_allclose(found[::2], rt.interpret(last, x=x)["y"][::2], atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "precision"), combinations(["q2_k", "q3_k", "q4_0", "f16"], ["int8", "int16", "f32"])
-)
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_0", "f16"])
 def test_rows_meet_the_matrices_that_they_choose(name, precision):
     random, g = np.random.default_rng(2), rt.Graph()
     stack = (

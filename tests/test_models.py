@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from fixtures import HUB_MODELS, MODELS, TEXTS, TINY_MODELS, reference
 from safetensors.numpy import load_file, save_file
-from thinning import EXHAUSTIVE, combinations, on_targets
 
 import graphrt as rt
 
@@ -75,7 +74,8 @@ def test_prompts_match_the_reference(name, precision):
         )
 
 
-@pytest.mark.parametrize("precision", CLOSE if EXHAUSTIVE else ["int16"])
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("precision", CLOSE)
 def test_embedding_options(precision):
     wanted = reference("bert")
     model, text, hidden = (
@@ -105,7 +105,8 @@ def test_embedding_options(precision):
             model.embed(text, **options)
 
 
-@pytest.mark.parametrize(("target", "precision"), on_targets(CLOSE), indirect=["target"])
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("precision", CLOSE)
 def test_results_are_bit_identical_alone_in_any_batch_and_on_any_threads(target, precision):
     texts = [" ".join(TEXTS[n % len(TEXTS)].split()[n % 3 :]) for n in range(60)]
     model = rt.load(MODELS / "bert-classifier", precision=precision, threads=1)
@@ -117,7 +118,9 @@ def test_results_are_bit_identical_alone_in_any_batch_and_on_any_threads(target,
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("name", "precision"), combinations(HUB_MODELS, ["int8", "f32", "auto"]))
+@pytest.mark.sampled
+@pytest.mark.parametrize("precision", ["int8", "f32", "auto"])
+@pytest.mark.parametrize("name", HUB_MODELS)
 def test_hub_models_match_the_reference(name, precision):
     mean, worst = {"f32": (1e-9, 1e-9), "auto": (1e-6, 5e-5), "int8": (3e-4, 5e-3)}[precision]
     wanted, model = reference(name), rt.load(name, precision=precision)

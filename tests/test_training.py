@@ -6,7 +6,6 @@ import os
 
 import numpy as np
 import pytest
-from thinning import EXHAUSTIVE
 from training_jobs import BERT, CORPUS, FIXTURES, LOSSES, REFERENCE_JOBS, ROWS, TINY
 
 import graphrt as rt
@@ -30,7 +29,8 @@ def test_the_loss_follows_pytorchs(name, tmp_path):
     np.testing.assert_allclose(found, wanted, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", FAMILIES if EXHAUSTIVE else ["modernbert.fill_mask"])
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_saved_classifier_is_the_one_that_was_trained(name, tmp_path):
     model = FIXTURES / "families" / name
     report = rt.finetune(model, ROWS, tmp_path, validation=ROWS, steps=30, lr=2e-3, batch_size=16)

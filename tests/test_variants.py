@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from guarded import run_guarded
 from numpy_models import alibi_bias, attend, gelu, norm, rotated, t5_bucket
-from thinning import combinations
 
 import graphrt as rt
 from graphrt import blocks, ops
@@ -68,7 +67,9 @@ def saved(folder, kind, width=60):
     return EXAMPLES["save_random"](folder, kind, width, HEADS, LAYERS, 75, reach=REACH, cap=CAP)
 
 
-@pytest.mark.parametrize(("kind", "precision"), combinations(VARIANTS, ["f32", "int16", "int8"]))
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("precision", ["f32", "int16", "int8"])
+@pytest.mark.parametrize("kind", VARIANTS)
 def test_a_variant_matches_numpy(tmp_path, monkeypatch, kind, precision):
     close = {"f32": 2e-5, "int16": 3e-3, "int8": 0.2}[precision]
     # Each case takes another instruction set, so that all are covered and none is repeated.
