@@ -9,11 +9,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import importlib.resources
 import mmap
 import os
 import re
+import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -57,9 +60,26 @@ def limit() -> int:
     return int(setting) << 20
 
 
-def _own_code() -> bytes:
-    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
+def _own_code() -> bytes | None:
+    """A digest of graphrt's modules, in a folder or a zip. None where they cannot be seen.
+
+    A frozen program runs code from inside itself, whatever files lie beside it.
+    """
+    if getattr(sys, "frozen", False):
+        return None
+    with contextlib.suppress(Exception):  # An importer may raise anything.
+        package = importlib.resources.files("graphrt")
+        if any((package / "runtime" / name).is_file() for name in ("cache.py", "cache.pyc")):
+            return hashlib.sha256(b"\0".join(_modules(package))).digest()
+    return None
+
+
+def _modules(package: Traversable) -> Iterator[bytes]:
+    for each in sorted(package.iterdir(), key=lambda each: each.name):
+        if each.name.endswith((".py", ".pyc")):
+            yield each.read_bytes()
+        elif each.name != "__pycache__" and each.is_dir():
+            yield from _modules(each)
 
 
 _OWN_CODE = _own_code()
@@ -76,8 +96,7 @@ def key(graph: Graph, options: object) -> str | None:
         if node.op.varies is Varies.BY_RUN or (is_foreign(type(node.op)) and not node.varies):
             return None
     tensors = [(name, x.key) for name, x in (*graph.inputs.items(), *graph.outputs.items())]
-    recipe = repr((tensors, options, _OWN_CODE, llvmlite.__version__, np.__version__, os.name))
-    return hashlib.sha256(recipe.encode()).hexdigest() if limit() else None
+    return _key_of((tensors, options, llvmlite.__version__, np.__version__, os.name))
 
 
 def fetch(key: str, arrays: dict[str, Array], maps: list[mmap.mmap]) -> Image | None:
@@ -106,12 +125,29 @@ def store(key: str, label: str, image: Image, arrays: Mapping[str, Array]) -> No
 
 def once(subject: str, label: str, check: Callable[[], None]) -> None:
     """Run a slow check, unless an entry records that the same subject has passed it."""
-    key = hashlib.sha256(subject.encode()).hexdigest()
+    if recall(subject) is None:
+        check()
+        remember(subject, label, {})
+
+
+def recall(subject: str) -> dict[str, Any] | None:
+    """The facts that this version of graphrt noted about a subject."""
+    key = _key_of(subject)
     with contextlib.suppress(*_UNUSABLE), (folder() / f"{key}.program").open("rb") as file:
-        if limit() and is_private(os.fstat(file.fileno())) and _read_header(file, key):
-            return
-    check()
-    _write(key, label, {}, {})
+        if key and is_private(os.fstat(file.fileno())):
+            return dict(_read_header(file, key))
+    return None
+
+
+def remember(subject: str, label: str, facts: dict[str, Any]) -> None:
+    if key := _key_of(subject):
+        _write(key, label, facts, {})
+
+
+def _key_of(subject: object) -> str | None:
+    """None if the cache is off."""
+    recipe = ascii((subject, _OWN_CODE))
+    return hashlib.sha256(recipe.encode()).hexdigest() if limit() and _OWN_CODE else None
 
 
 def _write(key: str, label: str, facts: dict[str, Any], arrays: Mapping[str, Array]) -> None:
