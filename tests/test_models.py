@@ -12,6 +12,7 @@ import graphrt as rt
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphrt.TruncationWarning")
 CLOSE = {"f32": 2e-5, "int16": 3e-3, "int8": 0.2}
+SMALL = HUB_MODELS[:2]  # MiniLM and DistilBERT.
 
 
 def stray(a, b):
@@ -117,10 +118,11 @@ def test_results_are_bit_identical_alone_in_any_batch_and_on_any_threads(target,
         assert list(results) == alone[batch]
 
 
-@pytest.mark.hub
 @pytest.mark.sampled
 @pytest.mark.parametrize("precision", ["int8", "f32", "auto"])
-@pytest.mark.parametrize("name", HUB_MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.hub(quick=x in SMALL)) for x in HUB_MODELS]
+)
 def test_hub_models_match_the_reference(name, precision):
     mean, worst = {"f32": (1e-9, 1e-9), "auto": (1e-6, 5e-5), "int8": (3e-4, 5e-3)}[precision]
     wanted, model = reference(name), rt.load(name, precision=precision)

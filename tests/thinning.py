@@ -21,7 +21,7 @@ SEED = int(os.environ.setdefault("GRAPHRT_TEST_SEED", str(int(time.time() // 864
 def quick_set(items):
     """Those that are not `slow`; but of a test that is `sampled` or has a target, only a sample."""
     kept, sampled = set(), defaultdict(list)
-    for item in (x for x in items if not x.get_closest_marker("slow")):
+    for item in itertools.filterfalse(_is_slow, items):
         marker = item.get_closest_marker("sampled")
         if hasattr(item, "callspec") and (marker or "target" in item.callspec.params):
             count = marker.args[0] if marker and marker.args else None
@@ -31,6 +31,12 @@ def quick_set(items):
     for (name, count), cases in sampled.items():
         kept.update(cases[n] for n in sample([x.callspec.params for x in cases], count, SEED, name))
     return kept
+
+
+def _is_slow(item):
+    """So is any download but the two small models that `hub(quick=True)` is for."""
+    hub = item.get_closest_marker("hub")
+    return item.get_closest_marker("slow") or (hub and not hub.kwargs.get("quick"))
 
 
 def sample(cases, count, seed, salt=""):

@@ -23,7 +23,7 @@ from graphrt.models.builder import Architecture, Tokens
 from graphrt.ops.numbers import ARRAY_LABEL
 from graphrt.ops.stored import leaves
 from graphrt.passes.differentiate import gradient_terms, total
-from graphrt.passes.dropout import Rates, add_dropout
+from graphrt.passes.dropout import add_dropout
 from graphrt.passes.precision import resolve_precision, round_changing_weights
 from graphrt.passes.prune import prune_rows
 from graphrt.passes.simplify import tidy
@@ -34,6 +34,7 @@ from graphrt.runtime.memory import Block
 from graphrt.runtime.pool import Crew
 from graphrt.tasks.classification import LOGITS
 from graphrt.tasks.heads import check_rows
+from graphrt.train.dropout import dropout_rates
 from graphrt.train.fresh import Fresh
 from graphrt.train.optimiser import AdamW
 from graphrt.train.options import Options
@@ -60,7 +61,7 @@ class Network:
     ) -> None:
         if architecture.decodes:
             raise ModelError(f"{cfg.model_type} is a decoder, and only encoders can be trained")
-        self.tasks, self._rates, self._options = tasks, _rates(cfg, options.dropout), options
+        self.tasks, self._options = tasks, options
         self._loader, graph = Loader.of("f32", threads), Graph()
         fresh = Fresh(cfg, architecture, options.seed, whole=not tensors)
         w = Weights(tensors, fresh)
@@ -96,6 +97,11 @@ class Network:
         }
         outputs = substituted([*graph.outputs.values()], parameters)
         self._graph = graph.with_outputs(dict(zip(tasks, outputs, strict=True)))
+        graph = self._graph.with_outputs(self._graph.outputs)
+        rates = dropout_rates(graph, cfg, architecture, options.dropout)
+        self._shared_seed = np.zeros((), np.int32)
+        seeds = graph.input("seed", (), "i32"), Parameter("seed", self._shared_seed, "i32")()
+        self.with_dropout = add_dropout(graph, rates, *seeds)
 
     @property
     def weights(self) -> dict[str, Array]:
@@ -106,6 +112,7 @@ class Network:
     ) -> tuple[dict[str, Score], float]:
         """One step, with a seed for each example's dropout. Also gives the gradient's length."""
         program, totals = self._learning
+        self._shared_seed[...] = seeds[0]
         shares = {
             f"{task}.share": [1 / sum(len(each[task]) for each in batch)] for task in self.tasks
         }
@@ -126,14 +133,13 @@ class Network:
 
     @cached_property
     def _learning(self) -> tuple[Executable, dict[str, list[Block]]]:
-        graph = self._graph.with_outputs(self._graph.outputs)
-        graph = add_dropout(graph, graph.input("seed", (), "i32"), self._rates, LOGITS)
-        graph = prune_rows(tidy(graph))
+        graph = prune_rows(tidy(self.with_dropout))
         loss = sum(
             (_loss(graph.outputs[task]) * graph.input(f"{task}.share", ()) for task in self.tasks),
             ops.cont(0.0),
         )
-        parameters, totals = [x for x in graph.nodes() if isinstance(x.op, Parameter)], {}
+        parameters = [x for x in graph.nodes() if isinstance(x.op, Parameter) and x.dtype == "f32"]
+        totals = {}
         for number, (x, term) in enumerate(gradient_terms(loss, parameters)):
             assert isinstance(x.op, Parameter)
             graph.outputs[name := f"{x.op.label} {number}"] = total(term, number)
@@ -156,28 +162,6 @@ class Network:
                 sums[task] += rows.reshape(-1, 2).sum(axis=0, dtype=np.float64)
         counts = {task: sum(len(each[task]) for each in batch) for task in self.tasks}
         return {task: Score(*(sums[task] / counts[task]).tolist()) for task in self.tasks}
-
-
-def _rates(cfg: Config, everywhere: float | None) -> Rates:
-    """Of dropout, under each family's names for them."""
-
-    def rate(usual: float, *keys: str) -> float:
-        if everywhere is not None:
-            return everywhere
-        for key in keys:
-            if (value := cfg.get(key, -1.0)) != -1:
-                if not 0 <= value < 1:
-                    raise ModelError(f"the config's {key} must be from 0 to under 1, not {value}")
-                return float(value)
-        return usual
-
-    hidden = rate(0.1, "hidden_dropout_prob", "dropout", "mlp_dropout")
-    return Rates(
-        rate(hidden, "embedding_dropout"),
-        hidden,
-        rate(0.1, "attention_probs_dropout_prob", "attention_dropout"),
-        rate(hidden, "classifier_dropout", "classifier_dropout_prob", "seq_classif_dropout"),
-    )
 
 
 def _rows(graph: Graph, hidden: Tensor, task: str) -> Tensor:
