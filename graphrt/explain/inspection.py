@@ -18,7 +18,7 @@ from graphrt.explain import FORMATS, pictures
 from graphrt.explain.check import Check, check
 from graphrt.explain.profile import Profile, Traced, profile
 from graphrt.explain.steps import Schedule
-from graphrt.files import replacing
+from graphrt.files import writing
 from graphrt.graph import saved
 from graphrt.graph.graph import Graph, check_graph
 from graphrt.graph.op import Array
@@ -107,8 +107,8 @@ class Inspection:
             raise InputError(f"cannot write {path}; the suffix must be one of {', '.join(FORMATS)}")
         if format != "msgpack":
             text = self.dump(stage, format)
-            with replacing(path) as draft:
-                draft.write_text(text + "\n", encoding="utf-8")
+            with writing(path) as file:
+                file.write(f"{text}\n".encode(errors="backslashreplace"))
             return
         self._verify()
         if stage in ("built", *GENERAL):
