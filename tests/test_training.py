@@ -171,3 +171,60 @@ def test_the_warning_of_cut_texts_names_the_callers_line():
     with pytest.warns(TruncationWarning) as caught:
         finetuning.job(BERT, ROWS, max_length=4)
     assert caught.pop(TruncationWarning).filename == __file__
+
+
+class Frame:
+    """As pandas' is: iterating gives the names of its columns."""
+
+    columns = ("text", "label")
+
+    def __iter__(self):
+        return iter(self.columns)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (Frame(), {}, "to_dict"),
+        ({"text": ["a", "b"], "label": [0, 1]}, {}, "a dict for each row"),
+        (ROWS, {"validation": ROWS[0]}, "a dict for each row"),
+        (ROWS, {"label": "Text"}, "both the texts and the labels"),
+        (ROWS, {"label": 1}, "a column's name"),
+        (__file__, {"input_format": "json"}, "input_format must be one of jsonl"),
+        (ROWS, {"dropout": False}, "dropout must be a number"),
+        (ROWS, {"warmup": 100}, "warmup must be"),
+        (ROWS, {"seed": True}, "seed must be"),
+        (ROWS, {"layers": 2}, "no option 'layers'"),
+    ],
+)
+def test_what_fine_tuning_cannot_use_is_refused(data, options, message):
+    with pytest.raises(rt.InputError, match=message):
+        finetuning.job(BERT, data, **options)
+
+
+def test_a_vocabulary_is_a_file():
+    with pytest.raises(rt.InputError, match="a file's path, not list"):
+        pretraining.job(CORPUS, **TINY, vocabulary=["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (("the cat " * 20, "a dog"), "cut 1 of 49 texts to max_length, 32"),
+        (("the cat", "[SEP]"), "left out 1 of the pairs"),
+    ],
+)
+def test_pairs_that_are_cut_or_left_out_are_reported(extra, message):
+    pairs = [(row["text"], row["text"]) for row in ROWS]
+    with pytest.warns(UserWarning, match=message) as caught:
+        pretraining.job([*pairs, extra], **TINY)
+    assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_script_with_thousands_of_characters_is_not_lost():
+    lines = ["".join(chr(0x4E00 + n) for n in range(at, at + 20)) for at in range(0, 2000, 10)]
+    tokens = pretraining.job(lines, **TINY).files["vocab.txt"].decode().split()
+    assert set("".join(lines[:-1])) <= set(tokens)
+    with pytest.warns(UserWarning, match=r"\d+% of the text's tokens are .UNK."):
+        pretraining.job(lines, **TINY, vocabulary_size=1000)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import warnings
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,14 +13,17 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer, models, trainers
 
-from graphrt.errors import InputError
+from graphrt.errors import InputError, TruncationWarning
 from graphrt.formats.tokenizer_files import Pipeline
+from graphrt.graph.origin import frames_inside
 from graphrt.train.network import Example
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 _MASKED, _HIDDEN, _RANDOM = 0.15, 0.8, 0.1
-_ALPHABET, _LINES_AT_ONCE, _FEW_LABELS = 1000, 1024, 20
+_LINES_AT_ONCE, _FEW_LABELS, _MOST_UNKNOWN = 1024, 20, 0.01
+# The alphabet has this many characters, or more if it takes more to spell this share of the text.
+_ALPHABET, _COVERAGE = 1000, 0.9995
 Lines = Callable[[], Iterable[str]]  # They are read more than once.
 
 
@@ -29,7 +33,9 @@ def learn_vocabulary(lines: Lines, size: int, splitter: Tokenizer) -> list[str]:
     for line in lines():
         seen.update(splitter.normalizer.normalize_str(line))
     common = sorted((x for x in seen if not x.isspace()), key=lambda x: (-seen[x], x))
-    alphabet = sorted(common[: min(_ALPHABET, (size - len(SPECIALS)) // 2)])
+    covered = np.cumsum([0, *(seen[x] for x in common)])
+    needed = max(int(np.searchsorted(covered, _COVERAGE * covered[-1])), _ALPHABET)
+    alphabet = sorted(common[: min(needed, (size - len(SPECIALS)) // 2)])
     learner = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     learner.normalizer, learner.pre_tokenizer = splitter.normalizer, splitter.pre_tokenizer
     # Ties go by ids, and left to itself the trainer numbers these in a different order each time.
@@ -61,6 +67,11 @@ class Corpus:
             self._read_pairs(lines())
         else:
             self._read_documents(lines())
+        if cut := sum(pair.stop - pair.start > self._room for pair in self.pairs):
+            _warn(TruncationWarning(cut, len(self.pairs), length))
+        if (unknown := self.tokens.count(self._roles["unk"])) > _MOST_UNKNOWN * len(self.tokens):
+            share = f"{unknown / len(self.tokens):.0%} of the text's tokens"
+            _warn(UserWarning(f"{share} are [UNK]; give a larger vocabulary, or one that suits it"))
 
     def example(self, pairs: Sequence[Pair], number: int, random: np.random.Generator) -> Example:
         """Half the time the second passage is another pair's, and then the target is 1."""
@@ -92,9 +103,14 @@ class Corpus:
 
     def _read_pairs(self, lines: Iterable[str]) -> None:
         sides = (line.split("\t") for line in lines if line.strip())
+        empty = 0
         for first, second in self._tokenised(sides):
             if first and second:
                 self._add([first, second])
+            else:
+                empty += 1
+        if empty:
+            _warn(UserWarning(f"left out {empty:,} of the pairs, in which one text has no tokens"))
 
     def _read_documents(self, lines: Iterable[str]) -> None:
         """Blank lines end documents. Within one, sentences are packed until a pair is full."""
@@ -125,6 +141,10 @@ class Corpus:
             done = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
             for group in some:
                 yield [[n for n in next(done).ids if n not in self._special] for _ in group]
+
+
+def _warn(warning: Warning) -> None:
+    warnings.warn(warning, stacklevel=frames_inside() + 1)
 
 
 def is_paired(lines: Lines, name: str, asked: bool | None) -> bool:

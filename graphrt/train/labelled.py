@@ -14,9 +14,9 @@ import numpy as np
 
 from graphrt.errors import InputError, sketch
 from graphrt.tables.batch import Batch, match_columns, no_such_columns
-from graphrt.tables.reading import PLAIN, Source, format_of
+from graphrt.tables.reading import FORMATS, PLAIN, Source, format_of
 from graphrt.tasks.jobs import items_of
-from graphrt.tasks.texts import Item, check_items
+from graphrt.tasks.texts import Item, check_items, check_text
 
 _FRACTION, _WHOLE = re.compile(r"-?\d*[.,]0*[1-9]\d*"), re.compile(r"-?[0-9]{1,18}(\.0)?")
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "none"}
@@ -30,12 +30,18 @@ class Labelled(NamedTuple):
 def read_labelled(
     data: Any, columns: Sequence[str], label: str, format: str | None, note: Callable[[str], None]
 ) -> Labelled:
+    for name in (*columns, label):
+        check_text(name, "a column's name")
     found = Labelled([], [])
     for batch in _batches(data, columns, format, note):
         found.items.extend(check_items(items_of(batch)))
         for index, row in enumerate(batch.rows):
             if (names := match_columns([label], row)) is None:
                 raise no_such_columns(batch.place(index), [label], row, "--label")
+            if names[0] in (match_columns(columns, row) or ()):
+                raise InputError(
+                    f"the column {names[0]!r} cannot hold both the texts and the labels"
+                )
             found.labels.append(_label(row[names[0]], batch.place(index)))
     if not found.items:
         name = data if isinstance(data, str | os.PathLike) else "the data"
@@ -51,10 +57,18 @@ def _batches(
     data: Any, columns: Sequence[str], format: str | None, note: Callable[[str], None]
 ) -> Iterator[Batch]:
     if isinstance(data, str | os.PathLike):
+        if format not in (None, *FORMATS):
+            tables = ", ".join(each for each in FORMATS if each not in PLAIN)
+            raise InputError(f"input_format must be one of {tables}, not {format!r}")
         if (format := format or format_of(Path(data))) in PLAIN:
             raise InputError(f"{data} must be a table with labels: .jsonl, .csv, .tsv or .parquet")
         yield from Source(existing(data), format, columns, 1024, note).batches()
         return
+    if isinstance(data, Mapping) or hasattr(data, "columns"):  # Iterating would give the names.
+        raise InputError(
+            f"the data must be a file or a list with a dict for each row, not a "
+            f'{type(data).__name__}; from pandas, give frame.to_dict("records")'
+        )
     batch = Batch("row {}")
     for number, row in enumerate(data if np.iterable(data) else [data]):
         if not isinstance(row, Mapping):
@@ -64,6 +78,8 @@ def _batches(
 
 
 def existing(file: str | os.PathLike[str]) -> Path:
+    if not isinstance(file, str | os.PathLike):
+        raise InputError(f"give a file's path, not {sketch(file)}")
     path = Path(file).expanduser()
     if path.is_dir() or not (path.exists() or str(file) == "-"):
         raise InputError(f"there is no file {file}")

@@ -46,13 +46,13 @@ class Options:
             check_count(self.steps, "steps")
         if self.precision not in ("auto", "f32", "int16"):
             raise InputError(f"precision must be auto, f32 or int16, not {self.precision!r}")
-        if not isinstance(self.seed, int) or self.seed < 0:
+        if type(self.seed) is not int or self.seed < 0:
             raise InputError(f"seed must be a whole number of at least 0, not {self.seed!r}")
         for name in ("lr", "epochs", "warmup", "weight_decay", "clip", "dropout"):
             value, most = getattr(self, name), 1 if name in ("warmup", "dropout") else math.inf
             positive = name in ("lr", "epochs")
             if value is not None and not (
-                isinstance(value, int | float) and 0 <= value < most and (value or not positive)
+                type(value) in (int, float) and 0 <= value < most and (value or not positive)
             ):
                 wanted = "above 0" if positive else "from 0" + " to under 1" * (most == 1)
                 raise InputError(f"{name} must be a number {wanted}, not {value!r}")
