@@ -5,6 +5,7 @@ import json
 import os
 
 import numpy as np
+import pandas as pd
 import pytest
 from training_jobs import BERT, CORPUS, FIXTURES, LOSSES, REFERENCE_JOBS, ROWS, TINY
 
@@ -173,19 +174,10 @@ def test_the_warning_of_cut_texts_names_the_callers_line():
     assert caught.pop(TruncationWarning).filename == __file__
 
 
-class Frame:
-    """As pandas' is: iterating gives the names of its columns."""
-
-    columns = ("text", "label")
-
-    def __iter__(self):
-        return iter(self.columns)
-
-
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (Frame(), {}, "to_dict"),
+        (pd.DataFrame(ROWS), {}, "to_dict"),
         ({"text": ["a", "b"], "label": [0, 1]}, {}, "a dict for each row"),
         (ROWS, {"validation": ROWS[0]}, "a dict for each row"),
         (ROWS, {"label": "Text"}, "both the texts and the labels"),

@@ -61,7 +61,10 @@ def _batches(
             tables = ", ".join(each for each in FORMATS if each not in PLAIN)
             raise InputError(f"input_format must be one of {tables}, not {format!r}")
         if (format := format or format_of(Path(data))) in PLAIN:
-            raise InputError(f"{data} must be a table with labels: .jsonl, .csv, .tsv or .parquet")
+            raise InputError(
+                f"{data} must be a table with labels: .jsonl, .csv, .tsv or .parquet, "
+                "or give --input-format"
+            )
         yield from Source(existing(data), format, columns, 1024, note).batches()
         return
     if isinstance(data, Mapping) or hasattr(data, "columns"):  # Iterating would give the names.
