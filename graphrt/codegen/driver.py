@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from graphrt.codegen import abi
 from graphrt.codegen.frame import Batch
 from graphrt.codegen.kernels import Compiled, define_kernel, structure
-from graphrt.graph.sizes import evaluate
+from graphrt.graph.sizes import Dim, evaluate
 from graphrt.graph.tensor import Tensor
 from graphrt.schedule.plan import Plan
 from graphrt.simd.kernel import Kernel
@@ -24,7 +24,8 @@ from graphrt.simd.values import Pointer, Value
 _TIME_UTC = 1
 
 
-def generate(plan: Plan, lengths: Sequence[str], target: Target) -> Module:
+def generate(plan: Plan, lengths: Sequence[str], target: Target) -> tuple[Module, list[Dim]]:
+    """With the bytes of scratch memory that each kernel reserves."""
     module = Module(target)
     kernels: dict[str, Compiled] = {}
     records, site = [], 0
@@ -46,7 +47,7 @@ def generate(plan: Plan, lengths: Sequence[str], target: Target) -> Module:
 
     module.define("prepare", ["i64*"], prepare, public=True)
     module.define("work", ["i64*", "u8*", "i64"], work, public=True)
-    return module
+    return module, [kernel.scratch_bytes for kernel in kernels.values()]
 
 
 def kernel_names(plan: Plan) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from graphrt.errors import InputError, ModelError
 from graphrt.exporting import tables
+from graphrt.exporting.calls import MOST_ROWS
 from graphrt.exporting.command import command_module
 from graphrt.exporting.contents import Contents
 from graphrt.exporting.library import library_module
@@ -24,6 +25,8 @@ from graphrt.runtime.loader import LOADING, Loader
 from graphrt.simd.targets import HOST_ARCH, choose_target, named_target
 from graphrt.tasks.model import Model
 from graphrt.tasks.readouts import Readout
+
+_LONGEST = 2**20  # Each length is checked here, and each call makes room for the longest.
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,9 @@ class Exporter:
         loader = Loader(precision, self.target, model.threads, model.samples())
         model.blueprint.verify()
         image, arrays = loader.image(readout.graph, model.blueprint.name)
+        signature = image.checked(Signature.of(readout.graph), arrays)
+        min_length = _min_length(signature, model.max_length)
+        image.contract.check_lengths({"n": model.max_length}, MOST_ROWS)
         encoder, obstacle = _encoder(model, readout.prefix)
         with updating(folder) as draft, LOADING:
             contents = Contents(
@@ -75,7 +81,7 @@ class Exporter:
                 computed_width=readout.row,
                 width=readout.width,
                 labels=model.labels if task == "classify" else [],
-                min_length=_min_length(Signature.of(readout.graph), model.max_length),
+                min_length=min_length,
                 max_length=model.max_length,
                 vocabulary=model.tasks.tokenizer.vocabulary_size,
                 encoder=encoder,
@@ -110,6 +116,8 @@ def _encoder(model: Model, prefix: str) -> tuple[Encoder | None, str | None]:
 
 def _min_length(signature: Signature, max_length: int) -> int:
     """The graph can run on every length from this to the longest."""
+    if max_length > _LONGEST:
+        raise InputError(f"an export takes up to {_LONGEST:,} tokens; give a lower max_length")
     if problem := signature.unmet({"n": max_length}):
         raise ModelError(f"{problem}; give a lower max_length")
     return 1 + next((n for n in range(max_length, 0, -1) if signature.unmet({"n": n})), 0)

@@ -20,7 +20,7 @@ from graphrt.simd.records import Link, Record, Space, Word
 from graphrt.simd.values import Count, Pointer, Value
 
 KERNELS = "void prepare(long *job); void work(long *job, char *scratch, long heard);"
-_MOST_ROWS = 2 * CHUNK_ROWS  # A chunk takes no item after it has so many.
+MOST_ROWS = 2 * CHUNK_ROWS  # A chunk takes no item after it has so many.
 
 
 class Form(IntEnum):
@@ -131,14 +131,14 @@ class _Chunk(Record):
 
     @function
     def _prepare(self) -> None:
-        k, image, room = self.k, self.contents.image, _MOST_ROWS + self.contents.max_length
-        job_words = abi.SLOTS + image.slots + _MOST_ROWS
-        self.job = _allocate(k, 8 * (job_words + _MOST_ROWS + room))
+        k, image, room = self.k, self.contents.image, MOST_ROWS + self.contents.max_length
+        job_words = abi.SLOTS + image.slots + MOST_ROWS
+        self.job = _allocate(k, 8 * (job_words + MOST_ROWS + room))
         self.numbers = self.job + job_words
-        self.ids = self.numbers + _MOST_ROWS
+        self.ids = self.numbers + MOST_ROWS
         self.segments = self.ids + room
         inputs = {"ids": self.ids, "segments": self.segments} | {
-            name: k.data(np.full(_MOST_ROWS, value, np.int32).tobytes())
+            name: k.data(np.full(MOST_ROWS, value, np.int32).tobytes())
             for name, value in self.contents.fixed_inputs.items()
         }
         for name, slot in image.inputs.items():
@@ -159,9 +159,9 @@ class _Chunk(Record):
             self.blamed = item
             attempt(k, self._add(item, first_id))
             # Judging by the items so far: is this a chunk, and would what is left be worth one?
-            usual, left = self.rows // self.count, k.min(call.count - item - 1, _MOST_ROWS)
+            usual, left = self.rows // self.count, k.min(call.count - item - 1, MOST_ROWS)
             full = (self.rows + usual // 2 > CHUNK_ROWS) & (left * usual >= CHUNK_ROWS // 2)
-            leave_if(full | (self.rows >= _MOST_ROWS))
+            leave_if(full | (self.rows >= MOST_ROWS))
 
     @function
     def _add(self, item: Value, first_id: Value) -> None:

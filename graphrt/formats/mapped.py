@@ -73,6 +73,8 @@ class MappedFile:
         dtype, shape, start, stop, strides = place
         identity = f"{self.identity} {place}"
         with reading(f"{name} in {self.path}"):
+            if not 0 <= start <= stop <= len(self.data):
+                raise ValueError("it lies outside its file")
             data = np.frombuffer(self.data, np.uint8, stop - start, start)
             if dtype in BYTE_FLOATS:
                 scales = data[-4 * math.prod(scale_shape(shape)) :].view(np.float32)
@@ -81,9 +83,8 @@ class MappedFile:
             if dtype in ENCODINGS:
                 array = data.reshape(*shape[:-1], -1)
             else:
+                _check_strides(shape, strides, DTYPES[dtype].itemsize, len(data))
                 array = np.ndarray(shape, DTYPES[dtype], data, strides=strides)
-            if array.nbytes > len(data):
-                raise ValueError("it is larger than its storage")
         return Stored(np.asarray(array, order="C"), dtype, identity)
 
     def verify(self) -> None:
@@ -135,6 +136,15 @@ class Cursor:
             texts.append(data[start:at].decode())
         self.position = at
         return texts
+
+
+def _check_strides(
+    shape: tuple[int, ...], strides: tuple[int, ...] | None, itemsize: int, room: int
+) -> None:
+    """NumPy's own check overflows. A stride of 0 could also make much of little."""
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides or (), strict=False))
+    if min(strides or [0]) < 0 or max(last + itemsize, math.prod(shape) * itemsize) > room:
+        raise ValueError("it is larger than its storage")
 
 
 def _identity(descriptor: int) -> str:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class Graph:
+    __slots__ = ("__weakref__", "entries", "inputs", "outputs", "rebuilt")  # No other has effect.
+
     def __init__(self) -> None:
         self.inputs: dict[str, Tensor] = {}  # State included.
         self.outputs: dict[str, Tensor] = {}  # A state's next value goes under the state's name.
@@ -59,27 +61,36 @@ class Graph:
 
     @located
     def output(self, name: str, tensor: Tensor) -> None:
-        _check_new(name, self.outputs)
-        if not isinstance(tensor, Tensor):
-            raise GraphError(f"output {name!r} must be a tensor, not {type(tensor).__name__}")
+        _check_new(name, self.outputs)  # Before it is hashed.
+        self.add_outputs({name: tensor})
+
+    def add_outputs(self, outputs: Mapping[str, Tensor]) -> None:
+        """Several at once, for one walk over the graph."""
+        states = set(self.states)
+        for name, tensor in outputs.items():
+            _check_new(name, self.outputs)
+            if not isinstance(tensor, Tensor):
+                raise GraphError(f"output {name!r} must be a tensor, not {type(tensor).__name__}")
+            if name in states and not _can_become(self.inputs[name], tensor):
+                raise GraphError(f"state {name!r} is {self.inputs[name].type}, not {tensor.type}")
         known = {length for source in self.inputs.values() for length in source.lengths}
-        for node in ancestry([tensor]):
+        nodes = ancestry([*self.outputs.values(), *outputs.values()])
+        for node in nodes:
             if isinstance(node.op, Input) and self.inputs.get(node.op.label) is not node:
-                raise GraphError(f"output {name!r} uses {node.op.label!r}, another graph's input")
+                raise GraphError(f"an output uses {node.op.label!r}, another graph's input")
             if unknown := node.lengths - known:
                 raise GraphError(f"no input has the length {min(unknown)!r} used at {node.origin}")
-        if name in self.states and not _can_become(self.inputs[name], tensor):
-            raise GraphError(f"state {name!r} is {self.inputs[name].type}, not {tensor.type}")
-        nodes = ancestry([*self.outputs.values(), tensor])
         _check_ops(nodes)
         _number_names(nodes)
-        self.outputs[name] = tensor
+        self.outputs |= outputs
 
     @located
     def update(self, state: Tensor, value: Tensor) -> None:
         """Say what a state holds after each run. Axes with a named length may change size."""
         if not isinstance(state, Tensor) or not isinstance(state.op, State):
             raise GraphError(f"update takes a tensor from Graph.state, not {state!r}")
+        if self.inputs.get(state.op.label) is not state:
+            raise GraphError(f"{state.op.label!r} is another graph's state")
         self.output(state.op.label, value)
 
     def entry(self, name: str, outputs: Iterable[str]) -> None:

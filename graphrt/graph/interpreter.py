@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,20 @@ def interpret(graph: Graph, /, **inputs: Any) -> dict[str, Array]:
     """The graph's outputs for one sequence. State goes in and comes out by name."""
     graph = check_graph(graph).select(None)
     signature = Signature.of(graph)
-    arrays, lengths = signature.bind(inputs)
-    if problem := signature.unmet(lengths):
-        raise InputError(problem)
-    results = dict(compute(graph.outputs.values(), arrays, lengths))
-    return {name: results[tensor].copy() for name, tensor in graph.outputs.items()}
+    with refusing_excess():
+        arrays, lengths = signature.bind(inputs)
+        if problem := signature.unmet(lengths):
+            raise InputError(problem)
+        results = dict(compute(graph.outputs.values(), arrays, lengths))
+        return {name: results[tensor].copy() for name, tensor in graph.outputs.items()}
+
+
+@contextmanager
+def refusing_excess() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise InputError(f"this needs more memory than is free ({error})") from error
 
 
 def compute(

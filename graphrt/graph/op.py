@@ -111,8 +111,7 @@ class Op:
     @property
     def recipe(self) -> str:
         """Equal for ops that do the same. A stored array is known by its `identity` instead."""
-        plain = [x for x in self.attributes.values() if not isinstance(x, np.ndarray)]
-        return repr((self.name, plain))
+        return repr((self.name, [*map(_unambiguous, self.attributes.values())]))
 
     @property
     def code_recipe(self) -> str:
@@ -148,6 +147,12 @@ class Op:
 def is_foreign(kind: type[Op]) -> bool:
     """Whether an op is defined outside graphrt."""
     return not kind.__module__.startswith("graphrt.")
+
+
+def _unambiguous(attribute: object) -> object:
+    if isinstance(attribute, Size):  # As text, a length called `inf` would pass for the number.
+        return attribute.terms
+    return attribute.shape if isinstance(attribute, np.ndarray) else attribute
 
 
 def _is_plain(item: object) -> bool:

@@ -7,6 +7,7 @@ a builder is.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from graphrt.files import replacing
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import DTYPES, REGISTRY, Op, is_foreign
 from graphrt.graph.origin import brief
-from graphrt.graph.sizes import Size, from_terms
+from graphrt.graph.sizes import MOST_AXES, Size, from_terms, magnitude, product
 from graphrt.graph.sources import Input, Stored
 from graphrt.graph.tensor import Tensor, ancestry
 
@@ -65,25 +66,30 @@ def _record(node: Tensor, numbers: dict[Tensor, int]) -> dict[str, Any]:
         "op": node.op.name,
         "version": node.op.version,
         "inputs": [numbers[operand] for operand in node.inputs],
-        "attributes": {
-            name: value
-            for name, value in node.op.attributes.items()
-            if not (isinstance(node.op, Stored) and name == "identity")
-        },
+        "attributes": {name: getattr(node.op, name) for name in _saved_fields(type(node.op))},
     }
+
+
+@functools.cache
+def _saved_fields(kind: type[Op]) -> dict[str, str]:
+    """With their annotations. A file must not choose the `identity` that a tensor is known by."""
+    own = {"identity"} if issubclass(kind, Stored) else set()
+    return {x.name: str(x.type) for x in dataclasses.fields(kind) if x.name not in own}
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
     if Path(path).suffix.lower() in (".json", ".dot"):
         raise GraphError(f"{path} is for reading, and has no weights; save the graph as .msgpack")
     try:
-        return rebuild(unpack(Path(path).read_bytes()))
+        graph = rebuild(unpack(Path(path).read_bytes()))
+        check_proportion(graph, spare=2**27, ratio=2**12, length=16)
+        return graph
     except OSError as error:
         raise GraphError(f"cannot read {path}: {error.strerror}") from None
     except GraphError as error:
         raise GraphError(f"cannot load {path}: {error}") from None
-    except (ValueError, TypeError, LookupError, AttributeError, msgpack.UnpackException) as error:
-        raise GraphError(f"{path} is cut, damaged or not a saved graph ({error!r:.80})") from None
+    except Exception as error:  # The file chooses the type of every value.
+        raise GraphError(f"{path} is cut, damaged or not a saved graph ({error!r:.200})") from error
 
 
 def unpack(data: bytes) -> Any:
@@ -104,13 +110,28 @@ def rebuild(document: dict[str, Any], apart: Sequence[Tensor] = ()) -> Graph:
             op, operands = _op(record), [_numbered(nodes, number) for number in record["inputs"]]
             nodes.append(graph.declare(op) if isinstance(op, Input) else Tensor(op, operands))
         nodes[-1].origin = brief(record["origin"])
-        for name in record["names"]:
-            nodes[-1].named(name)
-    for name, number in document["outputs"].items():
-        graph.output(name, _numbered(nodes, number))
+        if not all(isinstance(name, str) and name for name in record["names"]):
+            raise GraphError(f"a tensor cannot have the names {sketch(record['names'])}")
+        nodes[-1].names += tuple(record["names"])
+    graph.add_outputs({name: _numbered(nodes, n) for name, n in document["outputs"].items()})
     for name, outputs in document["entries"].items():
         graph.entry(name, outputs)
     return graph
+
+
+def check_proportion(graph: Graph, spare: int, ratio: int, length: int) -> None:
+    """A few bytes of a file could otherwise ask for all the time and memory that there is.
+
+    With every length at `length`, all the tensors together may have `ratio` elements for each that
+    is stored or given, and `spare` more.
+    """
+    nodes = graph.nodes()
+    sizes = {shape: magnitude(product(shape), length) for shape in {x.shape for x in nodes}}
+    stored = {x.key: sizes[x.shape] for x in nodes if isinstance(x.op, Stored)}
+    given = sum(magnitude(product(x.shape)) for x in nodes if type(x.op) is Input)
+    if sum(sizes[x.shape] for x in nodes) > spare + ratio * (sum(stored.values()) + given):
+        largest = max(nodes, key=lambda x: sizes[x.shape])
+        raise ValueError(f"its {largest.op.name}, {largest.type}, is too large for its weights")
 
 
 def _numbered(tensors: Sequence[Tensor], number: int) -> Tensor:
@@ -124,12 +145,14 @@ def _op(record: dict[str, Any]) -> Op:
             f"op {record['op']!r:.80} version {record['version']!r:.20} is unknown; "
             "run the code that defines it (--builder), or upgrade graphrt"
         )
-    op = kind(**record["attributes"])
-    # Type rules expect what the ops' own functions pass them, and kernels trust type rules.
-    for field in () if is_foreign(kind) else dataclasses.fields(op):
-        if not _SUITS[str(field.type)](value := getattr(op, field.name)):
-            raise GraphError(f"the {field.name} of {op.name} cannot be {sketch(value)}")
-    return op
+    fields, attributes = _saved_fields(kind), record["attributes"]
+    for name, value in attributes.items():
+        if name not in fields:
+            raise GraphError(f"{kind.name} has no attribute {name!r:.80} that a file may set")
+        # Type rules expect what the ops' own functions pass them, and kernels trust type rules.
+        if not is_foreign(kind) and not _SUITS[fields[name]](value):
+            raise GraphError(f"the {name} of {kind.name} cannot be {sketch(value)}")
+    return kind(**attributes)
 
 
 def _is_whole(item: object) -> bool:
@@ -140,14 +163,18 @@ def _is_dim(item: object) -> bool:
     return isinstance(item, Size) or _is_whole(item)
 
 
+def _is_per_axis(items: object, suits: Callable[[object], bool]) -> bool:
+    return isinstance(items, tuple) and len(items) <= MOST_AXES and all(map(suits, items))
+
+
 _SUITS: dict[str, Callable[[Any], bool]] = {  # By an attribute's annotation.
     "str": lambda item: isinstance(item, str),
     "int": _is_whole,
     "float": lambda item: isinstance(item, int | float),
     "float | Size": lambda item: isinstance(item, int | float | Size),
     "Dim": _is_dim,
-    "Shape": lambda item: isinstance(item, tuple) and all(map(_is_dim, item)),
-    "tuple[int, ...]": lambda item: isinstance(item, tuple) and all(map(_is_whole, item)),
+    "Shape": lambda item: _is_per_axis(item, _is_dim),
+    "tuple[int, ...]": lambda item: _is_per_axis(item, _is_whole),
     "Array": lambda item: isinstance(item, np.ndarray),
 }
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.errors import InputError
+from graphrt.errors import GraphError, InputError
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import DTYPES, Array, Type
-from graphrt.graph.sizes import Dim, Size, evaluate, names_in, product, spell, terms
+from graphrt.graph.sizes import Dim, Size, evaluate, magnitude, names_in, product, spell, terms
 from graphrt.graph.sources import convert
 from graphrt.graph.tensor import ancestry
 
-_MOST_ELEMENTS = 2**48  # Far past any memory, and far from overflowing an address.
+# In a tensor, stored or not. Each is far past any memory.
+_MOST_ELEMENTS, _MOST_AT_LENGTH_ONE = 2**48, 2**36
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,13 @@ class Signature:
         for name, x in graph.inputs.items():  # An input may be needed for its length alone.
             if x.lengths & (needed - names_in(tuple(inputs.values()))):
                 inputs[name] = x.type
+        sizes = {shape: product(shape) for shape in {node.shape for node in nodes}}
+        if huge := {x for x, size in sizes.items() if magnitude(size) > _MOST_AT_LENGTH_ONE}:
+            node = next(node for node in nodes if node.shape in huge)
+            raise GraphError(
+                f"{node.op.name} at {node.origin} gives {node.type}, "
+                "which has more elements than any memory holds"
+            )
         return Signature(
             inputs,
             {name: tensor.type for name, tensor in graph.outputs.items()},
@@ -47,13 +55,9 @@ class Signature:
                 size: f"{node.op.name} at {node.origin}"
                 for node in reversed(nodes)
                 for size in node.requires
-                if isinstance(size, Size)
+                if isinstance(size, Size) and may_be_negative(size)
             },
-            {
-                size
-                for size in map(product, {node.shape for node in nodes})
-                if len(terms(size)[0][0]) > 1
-            },
+            {size for size in sizes.values() if len(terms(size)[0][0]) > 1},
         )
 
     def bind(self, given: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, int]]:
@@ -88,9 +92,13 @@ class Signature:
             if evaluate(size, lengths) < 0:
                 return f"{who} needs {size} >= 0, which fails{_where(lengths, size)}"
         for square in self.squares:
-            if (count := evaluate(square, lengths)) > _MOST_ELEMENTS:
-                return f"a tensor would have {count:.1e} elements{_where(lengths, square)}"
+            if evaluate(square, lengths) > _MOST_ELEMENTS:
+                return f"a tensor would have over 2**48 elements{_where(lengths, square)}"
         return None
+
+
+def may_be_negative(size: Dim) -> bool:
+    return any(count < 0 for _, count in terms(size))
 
 
 def _where(lengths: Mapping[str, int], sizes: object) -> str:

@@ -17,6 +17,8 @@ Monomial = tuple[str, ...]
 Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = "tuple[Dim, ...]"
 T = TypeVar("T")
+# Multiplying sizes out takes exponential time, so they are kept far simpler than that would need.
+MOST_AXES, _MOST_TERMS, _HIGHEST_POWER = 32, 256, 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,7 +84,11 @@ def from_terms(parts: Iterable[tuple[Iterable[str], int]]) -> Dim:
     for names, count in parts:
         total[tuple(sorted(names))] += count
     kept = sorted((t for t in total.items() if t[1]), key=lambda t: (-len(t[0]), t[0]))
-    return Size(tuple(kept)) if kept and kept[0][0] else total[()]
+    if not kept or not kept[0][0]:
+        return total[()]
+    if len(kept) > _MOST_TERMS or len(kept[0][0]) > _HIGHEST_POWER:
+        raise GraphError(f"a size has over {_MOST_TERMS} terms, or a power over {_HIGHEST_POWER}")
+    return Size(tuple(kept))
 
 
 def as_dim(size: Any) -> Dim:
@@ -133,6 +139,11 @@ def evaluate(dim: Dim, lengths: Mapping[str, T]) -> T | int:
             term = term * lengths[name]
         total = total + term
     return total  # type: ignore[no-any-return]
+
+
+def magnitude(dim: Dim, length: int = 1) -> int:
+    """The most that a size can be, if no length is over this."""
+    return sum(abs(count) * int(length ** len(names)) for names, count in terms(dim))
 
 
 def factor(dim: Dim) -> tuple[int, Dim]:

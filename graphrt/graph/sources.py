@@ -88,9 +88,15 @@ def convert(values: Any, what: str, dtype: str | None = None) -> tuple[Array, st
     dtype = dtype or natural
     if not natural or not dtype or (array.size and COMPUTED.index(natural) < COMPUTED.index(dtype)):
         raise InputError(f"{what} must hold {dtype or 'numbers'}, not {array.dtype}")
-    converted = np.asarray(array, DTYPES[dtype], order="C")
-    if dtype == "i32" and converted is not array and (converted != array).any():
-        raise InputError(f"{what} holds {array[converted != array][0]}, which does not fit in i32")
+    if hasattr(values, "recordmask") and np.ma.is_masked(values):  # NumPy imports `ma` slowly.
+        raise InputError(f"{what} has masked elements; fill them in, or leave them out")
+    if array.dtype == DTYPES[dtype]:
+        return np.asarray(array, order="C"), dtype
+    with np.errstate(over="ignore"):
+        converted = np.asarray(array, DTYPES[dtype], order="C")
+    lost = np.isinf(converted) & np.isfinite(array) if dtype == "f32" else converted != array
+    if lost.any():
+        raise InputError(f"{what} holds {array[lost][0]}, which does not fit in {dtype}")
     return converted, dtype
 
 

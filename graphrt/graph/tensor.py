@@ -12,7 +12,7 @@ import numpy as np
 from graphrt.errors import GraphError, sketch
 from graphrt.graph.op import COMPUTED, REGISTRY, Op, Type, Varies, is_foreign
 from graphrt.graph.origin import caller, locate
-from graphrt.graph.sizes import as_shape, names_in
+from graphrt.graph.sizes import MOST_AXES, Dim, Shape, as_shape, names_in, spell
 
 _serials = itertools.count()
 
@@ -29,26 +29,50 @@ def _arithmetic(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
 
 
 class Tensor:
+    op: Op
+    inputs: tuple[Tensor, ...]
+    origin: str
+    names: tuple[str, ...]
+    serial: int  # Inputs are made first, so this is a topological order.
+    type: Type
+    shape: Shape
+    dtype: str
+    requires: tuple[Dim, ...]
+    lengths: set[str]
+    varies: Varies
+    key: str  # Equal keys mean equal values, whichever graph or pass made the two tensors.
+
     def __init__(self, op: Op, inputs: Sequence[Any]) -> None:
-        self.op = op
-        self.inputs: tuple[Tensor, ...] = tuple(inputs)
-        self.origin = caller()
-        self.names: tuple[str, ...] = ()
-        self.serial = next(_serials)  # Inputs are made first, so this is a topological order.
         try:
             for operand in inputs:
                 check_tensor(operand)
-            self.type = _checked_type(op, inputs)
-            self.requires = tuple(op.requires(*inputs))
+            kind = _checked_type(op, inputs)
+            requires = tuple(op.requires(*inputs))
         except GraphError as error:
             raise locate(error, op.name, inputs) from None
-        self.shape, self.dtype = self.type
-        self.lengths = names_in((self.shape, tuple(op.attributes.values())))
-        own = Varies.BY_SEQUENCE if self.lengths else op.varies
-        self.varies: Varies = max([own, *(operand.varies for operand in self.inputs)])
-        # Equal keys mean equal values, whichever graph or pass made the two tensors.
-        recipe = repr((op.recipe, [operand.key for operand in self.inputs]))
-        self.key: str = hashlib.blake2b(recipe.encode(), digest_size=16).hexdigest()
+        lengths = names_in((kind.shape, tuple(op.attributes.values())))
+        own = Varies.BY_SEQUENCE if lengths else op.varies
+        recipe = repr((op.recipe, [operand.key for operand in inputs]))
+        vars(self).update(
+            op=op,
+            inputs=tuple(inputs),
+            origin=caller(),
+            names=(),
+            serial=next(_serials),
+            type=kind,
+            shape=kind.shape,
+            dtype=kind.dtype,
+            requires=requires,
+            lengths=lengths,
+            varies=max([own, *(operand.varies for operand in inputs)]),
+            key=hashlib.blake2b(recipe.encode(), digest_size=16).hexdigest(),
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("origin", "names"):
+            why = f"a tensor's {name} cannot be set; use ops.reshape, ops.cast or Tensor.named"
+            self._refuse("setattr", why)
+        vars(self)[name] = value
 
     @property
     def ndim(self) -> int:
@@ -117,15 +141,21 @@ class Tensor:
 
 
 def _checked_type(op: Op, inputs: Sequence[Tensor]) -> Type:
-    if not is_foreign(type(op)):
-        return op.infer(*inputs)
     try:
         result = op.infer(*inputs)
     except TypeError as error:  # Such as the wrong number of operands.
         raise GraphError(str(error)) from error
-    if not isinstance(result, Type) or result.dtype not in COMPUTED:
-        raise GraphError(f"infer must give an rt.Type of f32, i32 or bool, not {sketch(result)}")
-    return Type(as_shape(result.shape), result.dtype)
+    if is_foreign(type(op)):
+        if not isinstance(result, Type) or result.dtype not in COMPUTED:
+            raise GraphError(
+                f"infer must give an rt.Type of f32, i32 or bool, not {sketch(result)}"
+            )
+        result = Type(as_shape(result.shape), result.dtype)
+    if len(result.shape) > MOST_AXES:
+        raise GraphError(f"a tensor may have up to {MOST_AXES} axes")
+    if any(isinstance(dim, int) and dim < 1 for dim in result.shape):
+        raise GraphError(f"the result, {spell(result.shape)}, would be empty")
+    return result
 
 
 def check_tensor(x: Any) -> Tensor:

@@ -24,6 +24,7 @@ class Operator(Elementwise):
 
     takes: ClassVar[tuple[str, ...]] = ("i32", "f32")
     function: ClassVar[Callable[..., Any]]
+    arity = 2
 
     def reference(self, *inputs: Array) -> Any:
         return type(self).function(*inputs)
@@ -74,7 +75,7 @@ class Div(Operator):
 
 @op("neg")
 class Neg(Operator):
-    function = operator.neg
+    function, arity = operator.neg, 1
 
     def gradient(self, node: Tensor, up: Tensor) -> Gradients:
         return [-up]
@@ -84,7 +85,7 @@ class Neg(Operator):
 class Abs(Operator):
     """The absolute value; also `abs(x)`."""
 
-    function = operator.abs
+    function, arity = operator.abs, 1
 
     def gradient(self, node: Tensor, up: Tensor) -> Gradients:
         (x,) = node.inputs
@@ -116,6 +117,8 @@ class Copy(Cont):
 
 @op("mul_add", version=None)
 class MulAdd(Elementwise):
+    arity = 3
+
     def reference(self, a: Array, b: Array, c: Array) -> Any:
         return a * b + c
 
@@ -127,7 +130,7 @@ class MulAdd(Elementwise):
 class FloorDiv(Elementwise):
     """As in NumPy, dividing by zero gives 0."""
 
-    takes = ("i32",)
+    takes, arity = ("i32",), 2
 
     def reference(self, a: Array, b: Array) -> Any:
         return a // b
@@ -139,7 +142,7 @@ class FloorDiv(Elementwise):
 
 @op("mod")
 class Mod(Elementwise):
-    takes = ("i32",)
+    takes, arity = ("i32",), 2
 
     def reference(self, a: Array, b: Array) -> Any:
         return a % b
@@ -152,7 +155,7 @@ class Mod(Elementwise):
 class Maximum(Elementwise):
     """The larger of two, or NaN if either is."""
 
-    takes = ("i32", "f32")
+    takes, arity = ("i32", "f32"), 2
 
     def reference(self, a: Array, b: Array) -> Any:
         return np.maximum(a, b)
@@ -168,7 +171,7 @@ class Maximum(Elementwise):
 class Minimum(Elementwise):
     """The smaller of two, or NaN if either is."""
 
-    takes = ("i32", "f32")
+    takes, arity = ("i32", "f32"), 2
 
     def reference(self, a: Array, b: Array) -> Any:
         return np.minimum(a, b)
@@ -218,14 +221,14 @@ class LogicalOr(Operator):
 
 @op("logical_not")
 class LogicalNot(Operator):
-    function, takes = operator.invert, ("bool",)
+    function, takes, arity = operator.invert, ("bool",), 1
 
 
 @op("where")
 class Where(Elementwise):
     """`yes` where the condition holds, else `no`."""
 
-    takes = ANY
+    takes, arity = ANY, 2  # Beside the condition.
 
     def __call__(self, condition: Any, yes: Any, no: Any) -> Tensor:
         return Tensor(self, [*promote([condition], ["bool"]), *promote([yes, no], ANY)])

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 from graphrt.errors import GraphError
-from graphrt.graph.op import Op, Type
+from graphrt.graph.op import Op, Type, is_foreign
 from graphrt.graph.origin import locate
 from graphrt.graph.sizes import Dim, Shape, spell
 from graphrt.graph.tensor import Tensor, check_tensor
@@ -26,6 +26,7 @@ class Elementwise(Op):
 
     takes: ClassVar[tuple[str, ...]] = ("f32",)  # Operands are promoted to the first that fits.
     gives: ClassVar[str | None] = None  # The operands' type, unless set.
+    arity: ClassVar[int] = 1  # Checked for graphrt's own ops; a user's `emit` says its own.
 
     def __call__(self, *operands: Any) -> Tensor:
         from graphrt.ops.numbers import promote
@@ -35,6 +36,8 @@ class Elementwise(Op):
         return Tensor(self, promote(operands, self.takes))
 
     def infer(self, *inputs: Any) -> Type:
+        if len(inputs) != self.arity and not is_foreign(type(self)):
+            raise GraphError(f"its number of operands must be {self.arity}, not {len(inputs)}")
         if inputs[0].dtype not in self.takes or len({x.dtype for x in inputs}) > 1:
             raise GraphError(f"it works on {' or '.join(self.takes)}")
         return Type(broadcast(x.shape for x in inputs), self.gives or inputs[0].dtype)

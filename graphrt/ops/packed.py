@@ -109,6 +109,7 @@ class Quantize(Elementwise):
     """`x * factor`, rounded to an integer type that the caller has made sure can hold it."""
 
     dtype: str
+    arity = 2
 
     def infer(self, x: Tensor, factor: Tensor) -> Type:
         return Type(super().infer(x, factor).shape, self.dtype)

@@ -79,8 +79,6 @@ class Shaped(Indexed):
         return self.shape
 
     def typed(self, x: Tensor) -> Type:
-        if any(isinstance(dim, int) and dim < 1 for dim in self.shape):
-            raise GraphError(f"the result, {spell(self.shape)}, would be empty")
         return Type(self.shape, x.dtype)
 
 

@@ -9,25 +9,29 @@ import numpy as np
 
 from graphrt import ops
 from graphrt.codegen.driver import generate, sites
+from graphrt.errors import InputError
 from graphrt.graph.graph import Graph
 from graphrt.graph.interpreter import compute
 from graphrt.graph.op import Array
 from graphrt.graph.signature import Signature
 from graphrt.graph.sizes import product
 from graphrt.graph.sources import Source, Stored
-from graphrt.graph.tensor import Tensor
+from graphrt.graph.tensor import Tensor, ancestry
+from graphrt.ops.encoded import Decode
 from graphrt.ops.lookups import Gather, GetRows
 from graphrt.ops.products import has_many_rows, is_routed
 from graphrt.passes.encoded import has_constant_weights, keep_encoded
 from graphrt.passes.fuse import fuse, separate_outputs
+from graphrt.passes.groups import is_free
 from graphrt.passes.pipeline import GENERAL, all_passes, apply
 from graphrt.passes.precision import Calibration
 from graphrt.passes.prune import prune_rows
 from graphrt.passes.simplify import tidy
 from graphrt.runtime.executable import Executable, Image
-from graphrt.runtime.memory import allocate
+from graphrt.runtime.memory import allocate, claiming
 from graphrt.runtime.program import Program
-from graphrt.schedule.plan import Plan, plan
+from graphrt.schedule.plan import Plan, footprint, plan
+from graphrt.schedule.verify import verify
 from graphrt.simd.targets import Target
 
 Samples = Sequence[Mapping[str, Any]]
@@ -49,25 +53,34 @@ def make_image(
     planned: Plan, signature: Signature, target: Target, arrays: dict[str, Array]
 ) -> Image:
     """Generate code, and add the shared tensors that it reads to `arrays`, by key."""
+    module, scratch = generate(planned, signature.lengths, target)
+    contract = verify(planned, signature, scratch)
     shared = {slot: planned.tensors[slot] for slot in planned.shared}
-    missing = [x for x in shared.values() if x.key not in arrays]
-    for tensor, value in compute(missing, {}, {}):
-        # What no pass has touched is read where it lies.
-        arrays[tensor.key] = value if isinstance(tensor.op, Stored) else _aligned(value)
+    _fold([x for x in shared.values() if x.key not in arrays], arrays)
     lookups = {
         n: x
         for n, x in enumerate(sites(planned))
         if isinstance(x.op, GetRows | Gather) or is_routed(x)
     }
     return Image(
-        code=generate(planned, signature.lengths, target).object_code(),
+        code=module.object_code(),
         slots=len(planned.tensors),
         inputs=planned.inputs,
         outputs=planned.outputs,
         shared={slot: tensor.key for slot, tensor in shared.items()},
         separable=planned.separable,
         sites={site: _describe(lookup) for site, lookup in lookups.items()},
+        contract=contract,
     )
+
+
+def _fold(tensors: list[Tensor], arrays: dict[str, Array]) -> None:
+    """Work out what depends on constants alone."""
+    sizes = {x: footprint(x)[0] for x in ancestry(tensors) if not isinstance(x.op, Stored)}
+    with claiming(sum(sizes.get(x, 0) for x in tensors) + max(sizes.values(), default=0)):
+        for tensor, value in compute(tensors, {}, {}):
+            # What no pass has touched is read where it lies.
+            arrays[tensor.key] = value if isinstance(tensor.op, Stored) else _aligned(value)
 
 
 def in_place(graph: Graph, target: Target, threads: int) -> Program:
@@ -76,6 +89,17 @@ def in_place(graph: Graph, target: Target, threads: int) -> Program:
     signature, arrays = Signature.of(graph), dict[str, Array]()
     image = make_image(plan(graph, fuse(graph)), signature, target, arrays)
     return Program(Executable(image, signature, arrays), threads)
+
+
+def run_accepted(program: Program, samples: Samples) -> list[dict[str, Array]]:
+    """The outputs for those samples that the graph does not refuse, for a length or an index."""
+    program.state.clear()
+    try:
+        return program.run_batch(samples)
+    except InputError:
+        if len(samples) == 1:
+            return []
+    return [result for sample in samples for result in run_accepted(program, [sample])]
 
 
 def calibrate(
@@ -99,9 +123,8 @@ def calibrate(
     probe = graph.with_outputs(outputs)
     signature = Signature.of(probe)
     samples = [sample for sample in samples if not signature.unmet(signature.bind(sample)[1])]
-    if not samples:
+    if not samples or not (results := run_accepted(in_place(probe, target, threads), samples)):
         return {}
-    results = in_place(probe, target, threads).run_batch(samples)
 
     calibrations = {}
     for key in dict(uses):  # Layers that share weights share a calibration, and so one packed copy.
@@ -121,6 +144,7 @@ def _aligned(value: Array) -> Array:
 
 def _describe(lookup: Tensor) -> str:
     table = lookup.inputs[0]
-    while table.inputs:
+    while table.inputs and (is_free(table) or isinstance(table.op, Decode)):  # The same numbers.
         table = table.inputs[0]
-    return lookup.op.name + (f" of {table.op.label!r}" if isinstance(table.op, Source) else "")
+    name = repr(table.op.label) if isinstance(table.op, Source) else lookup.inputs[0].type
+    return f"{lookup.op.name} of {name}"

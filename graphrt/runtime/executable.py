@@ -17,9 +17,10 @@ from graphrt.graph.op import DTYPES, Array, Type
 from graphrt.graph.signature import Signature
 from graphrt.graph.sizes import Dim, evaluate, product
 from graphrt.ops.lookups import out_of_range
-from graphrt.runtime.memory import Block, Shelf, allocate, roomy
+from graphrt.runtime.memory import Block, Shelf, allocate, claiming, roomy
 from graphrt.runtime.pool import POOL, Crew, Offer
 from graphrt.runtime.system import yield_address
+from graphrt.schedule.verify import Contract, check_input, check_room
 from graphrt.simd.machine import Library
 
 Lengths = Mapping[str, int]
@@ -40,6 +41,17 @@ class Image:
     shared: dict[int, str]  # The keys of the arrays that it reads.
     separable: list[int]  # The slots whose parts may lie apart; see abi.APART.
     sites: dict[int, str]  # Of the lookups that can fail.
+    contract: Contract
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "contract", Contract(*self.contract))  # The cache holds a list.
+
+    def checked(self, signature: Signature, arrays: Mapping[str, Array]) -> Signature:
+        """Hold the code to a graph and its arrays. Gives the signature that jobs must meet."""
+        self.contract.check_arrays({slot: arrays[key] for slot, key in self.shared.items()})
+        self.contract.check_ports(self.inputs, signature.inputs)
+        self.contract.check_ports(self.outputs, signature.outputs)
+        return self.contract.tightened(signature)
 
 
 class Port(NamedTuple):
@@ -53,7 +65,7 @@ class Port(NamedTuple):
 
 class Executable:
     def __init__(self, image: Image, signature: Signature, arrays: Mapping[str, Array]) -> None:
-        self.image, self.signature = image, signature
+        self.image, self.signature = image, image.checked(signature, arrays)
         self.shared = {slot: arrays[key] for slot, key in image.shared.items()}
         self._library = Library(image.code, abi.ENTRY_POINTS)
         self.prepare = _PREPARE(self._library.address("prepare"))
@@ -107,41 +119,54 @@ class Executable:
         for sequence, each in zip(items, lengths, strict=True):
             if problem := self.signature.unmet(each):
                 raise InputError(f"item {sequence}: {problem}")
-        counts = [[evaluate(size, each) for each in lengths] for size in self._sizes]
+        longest = {name: max([each[name] for each in lengths]) for name in self.signature.lengths}
+        self.image.contract.check_lengths(longest, len(lengths))
         job = self.new_job(lengths, crew.threads)
-        for name, word, size, dtype in self._inputs:
-            if name in resident:
-                job[word] = resident[name][0].address
-                continue
-            array = inputs[name]
-            assert (array.size, array.dtype) == (sum(counts[size]), dtype)
-            assert array.flags.c_contiguous
-            job[word] = array.ctypes.data
-        outputs = {}
-        for name, word, size, dtype in self._outputs:
-            if name in resident:
-                job[word] = resident[name][0].address
-                for block, count in zip(resident[name], counts[size], strict=False):
-                    assert len(block.data) >= count * dtype.itemsize
-                continue
-            data, job[word] = allocate(sum(counts[size]) * dtype.itemsize)
-            outputs[name] = data.view(dtype)
-
+        outputs = self._bind(job, lengths, inputs, resident)
         apart = self._apart(resident, len(lengths))
         job[abi.APART] = 0 if apart is None else apart.ctypes.data
+
         arena = _ARENAS.take()
         job[abi.ARENA] = arena.address
         self.prepare(address_of(job))
+        untouched = job[abi.SCRATCH_BYTES] * crew.threads + sum(x.nbytes for x in outputs.values())
         if job[abi.ARENA_BYTES] > len(arena.data):
             arena = roomy(job[abi.ARENA_BYTES])
             job[abi.ARENA] = arena.address
+            untouched += job[abi.ARENA_BYTES]
             self.prepare(address_of(job))
-        self.launch(job, crew, (inputs, outputs, resident, apart, arena))
-        _ARENAS.put_back(arena)
+        with claiming(untouched):
+            self.launch(job, crew, (inputs, outputs, resident, apart, arena))
+            _ARENAS.put_back(arena)
+            del arena  # A job that is waiting for this memory must find it free.
 
         if job[abi.FAULTS]:
             site, sequence, index, limit = job[abi.FAULTS + 1 : abi.FAULTS + 5]
             raise out_of_range(f"item {items[sequence]}, {self.image.sites[site]}", index, limit)
+        return outputs
+
+    def _bind(
+        self,
+        job: Job,
+        lengths: Sequence[Lengths],
+        inputs: Mapping[str, Array],
+        resident: Mapping[str, Sequence[Block]],
+    ) -> dict[str, Array]:
+        """Give each port its address. Returns the outputs that had to be allocated."""
+        counts = [[evaluate(size, each) for each in lengths] for size in self._sizes]
+        outputs = {}
+        for ports in (self._inputs, self._outputs):
+            for name, word, size, dtype in ports:
+                if blocks := resident.get(name):
+                    once = word - abi.SLOTS in self.image.contract.totals
+                    check_room(name, blocks, counts[size][:1] if once else counts[size], dtype)
+                    job[word] = blocks[0].address
+                elif ports is self._inputs:
+                    array = check_input(name, inputs.get(name), sum(counts[size]), dtype)
+                    job[word] = array.ctypes.data
+                else:
+                    data, job[word] = allocate(sum(counts[size]) * dtype.itemsize)
+                    outputs[name] = data.view(dtype)
         return outputs
 
     def separates(self, names: Container[str]) -> bool:
@@ -154,7 +179,8 @@ class Executable:
     def _apart(self, resident: Mapping[str, Sequence[Block]], count: int) -> Array | None:
         if count == 1 or not (several := {x for x, blocks in resident.items() if len(blocks) > 1}):
             return None
-        assert self.separates(several)
+        if not self.separates(several):
+            raise InputError("this program needs its sequences' states to lie end to end")
         addresses = np.zeros((self.image.slots, count), np.int64)
         for name, word, *_ in self._inputs + self._outputs:
             if name in several:

@@ -36,7 +36,15 @@ def compile(
 ) -> Program:
     """Compile a graph, or one of its entry points. `samples` are typical inputs, for integers."""
     loader = Loader.of(precision, threads, target, samples)
-    return Program(loader.load(check_graph(graph).select(entry)), loader.threads)
+    graph = check_graph(graph).select(entry)
+    _check_samples(Signature.of(graph), samples)
+    return Program(loader.load(graph), loader.threads)
+
+
+def _check_samples(signature: Signature, samples: Sequence[Mapping[str, Any]]) -> None:
+    problems = [signature.unmet(signature.bind(sample)[1]) for sample in samples]
+    if problems and all(problems):
+        raise InputError(f"the graph can run on none of the samples: {problems[0]}")
 
 
 @dataclass
@@ -133,5 +141,6 @@ class Loader:
     def _compile(self, graph: Graph, whole: Graph) -> Image:
         from graphrt.runtime.compiler import make_image, make_plan
 
+        signature = Signature.of(graph)  # First, as it refuses sizes that are out of all reach.
         planned = make_plan(graph, self.precision, self.target, self.calibrations(whole))
-        return make_image(planned, Signature.of(graph), self.target, self._arrays)
+        return make_image(planned, signature, self.target, self._arrays)

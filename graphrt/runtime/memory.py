@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +15,10 @@ import numpy as np
 from graphrt.codegen.abi import ALIGNMENT
 from graphrt.errors import InputError
 from graphrt.graph.op import Array
+from graphrt.runtime.system import around_fork
 
 _LARGEST_KEPT = 256 << 20  # One huge input should not pin its memory for good.
+_LARGEST_UNCHECKED = 64 << 20  # Asking the system what is free would slow a smaller job.
 
 
 class Block(NamedTuple):
@@ -26,7 +34,7 @@ def allocate(size: int) -> Block:
     try:
         data = np.empty(size + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):
-        raise InputError(f"this needs {size / 2**30:,.1f} GiB, more than is free") from None
+        raise _too_large(size) from None
     address = data.ctypes.data
     skip = -address % ALIGNMENT
     return Block(data[skip : skip + size], address + skip)
@@ -35,6 +43,57 @@ def allocate(size: int) -> Block:
 def roomy(size: int) -> Block:
     """For a need that grows a little with each run. Pages that are never touched cost nothing."""
     return allocate(size + min(size // 2, _LARGEST_KEPT // 8))
+
+
+def _too_large(size: int) -> InputError:
+    return InputError(f"this needs {min(size, 2**90) / 2**30:,.1f} GiB, more than is free")
+
+
+def free_memory() -> float:
+    try:
+        text = Path("/proc/meminfo").read_text()
+    except OSError:
+        return math.inf
+    return sum(int(n) << 10 for n in re.findall(r"(?:MemAvailable|SwapFree): +(\d+)", text))
+
+
+class _Claims:
+    """Large jobs in progress. Linux lends memory that it lacks, and kills whoever touches it."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._changed, self._sizes = threading.Condition(), list[int]()
+
+    @contextmanager
+    def hold(self, size: int) -> Iterator[None]:
+        with self._changed:
+            while size + sum(self._sizes) > free_memory():
+                if not self._sizes:
+                    raise _too_large(size)
+                self._changed.wait()
+            self._sizes.append(size)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._sizes.remove(size)
+                self._changed.notify_all()
+
+
+_CLAIMS = _Claims()
+around_fork(after_in_child=_CLAIMS.reset)
+
+
+def claiming(size: int) -> AbstractContextManager[None]:
+    """Refuse work that would touch more than is free. Jobs that only fit one by one take turns."""
+    return _CLAIMS.hold(size) if size > _LARGEST_UNCHECKED else nullcontext()
+
+
+def check_free(size: int) -> None:
+    with claiming(size):
+        pass
 
 
 class Shelf:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from graphrt.errors import InputError
-from graphrt.graph.op import Array
-from graphrt.graph.sizes import evaluate, names_in
+from graphrt.graph.interpreter import refusing_excess
+from graphrt.graph.op import DTYPES, Array
+from graphrt.graph.sizes import evaluate, names_in, product
 from graphrt.runtime.chunks import chunks
 from graphrt.runtime.executable import Executable
+from graphrt.runtime.memory import check_free
 from graphrt.runtime.pool import POOL, Crew
 from graphrt.runtime.system import available_cpus
 
@@ -30,21 +32,36 @@ def resolve_threads(threads: int | None) -> int:
 
 
 class Program:
+    __slots__ = ("__weakref__", "_threads", "executable", "state")  # No other has any effect.
+
     def __init__(self, executable: Executable, threads: int) -> None:
         self.executable, self.threads = executable, threads
         # One entry per sequence of the batch. Clear it to start again; assign it to another
         # entry point's program to let that one carry on.
         self.state: list[dict[str, Array]] = []
 
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @threads.setter
+    def threads(self, threads: int | None) -> None:
+        self._threads = resolve_threads(threads)
+
     def run(self, /, **inputs: Any) -> dict[str, Array]:
         """The outputs for one sequence."""
         return self.run_batch([inputs])[0]
 
+    @refusing_excess()
     def run_batch(self, batch: Iterable[Mapping[str, Any]]) -> list[dict[str, Array]]:
         """The outputs for each sequence. Lengths may differ, and none affects another."""
-        if not isinstance(batch, Iterable):
+        if not isinstance(batch, Iterable) or isinstance(batch, Mapping):
             raise InputError(f"a batch is a list of dicts of inputs, not {type(batch).__name__}")
         signature, items = self.executable.signature, list(batch)
+        if not isinstance(self.state, list) or not all(isinstance(x, dict) for x in self.state):
+            raise InputError(
+                "program.state must be a list, with a dict of arrays for each sequence"
+            )
         if self.state and len(self.state) != len(items):
             raise InputError(
                 f"the program holds state for {len(self.state)} sequences but was given "
@@ -80,6 +97,9 @@ class Program:
             tuple(x for name, x in signature.inputs.items() if name not in signature.states)
         )
         runs = chunks([max([1, *(lengths[name] for name in fresh)]) for _, lengths in bound])
+        if len(runs) > 1:  # Each may fit, and yet not all their outputs.
+            sizes = [product(x) * DTYPES[dtype].itemsize for x, dtype in signature.outputs.values()]
+            check_free(sum(evaluate(size, lengths) for _, lengths in bound for size in sizes))
         results = [result for part in POOL.map(run, runs, self.threads) for result in part]
         if signature.states:
             self.state[:] = [

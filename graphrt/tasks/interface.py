@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Type
-from graphrt.graph.sizes import Shape, as_dim, as_shape, fixed, product, terms
+from graphrt.graph.saved import check_proportion
+from graphrt.graph.sizes import Shape, as_dim, as_shape, magnitude, product, terms
 from graphrt.graph.sources import Input
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.lookups import appends
@@ -18,7 +18,7 @@ from graphrt.tasks.usage import Usage
 
 _INPUTS = {"ids": "n", "segments": "n", "masks": "m"}
 _ANY = 0  # Any fixed width.
-_SPARE_ELEMENTS, _HIGHEST_POWER, _MOST_AXES = 2**24, 3, 16
+_SPARE_ELEMENTS, _HIGHEST_POWER = 2**24, 3
 
 
 def check_interface(graph: Graph, usage: Usage) -> None:
@@ -92,9 +92,9 @@ def _fits(found: Type, shape: Shape) -> bool:
 
 def _check_sizes(graph: Graph) -> None:
     """A few bytes of a file could otherwise ask for all the memory that there is."""
-    room = _SPARE_ELEMENTS + sum(math.prod(map(fixed, x.shape)) for x in leaves(graph))
-    for node in graph.nodes():
-        size = terms(product(node.shape[: _MOST_AXES + 1]))
-        huge = sum(abs(count) for _, count in size) > room or len(size[0][0]) > _HIGHEST_POWER
-        if huge or node.ndim > _MOST_AXES:
+    room = _SPARE_ELEMENTS + sum(magnitude(product(x.shape)) for x in leaves(graph))
+    for shape, node in {node.shape: node for node in graph.nodes()}.items():
+        size = product(shape)
+        if magnitude(size) > room or len(terms(size)[0][0]) > _HIGHEST_POWER:
             raise ValueError(f"its graph has a {node.op.name} too large for its weights")
+    check_proportion(graph, spare=2 * _SPARE_ELEMENTS, ratio=512, length=64)
