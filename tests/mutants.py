@@ -1,111 +1,234 @@
-"""Load seeded mutants of a model file under a memory cap: python mutants.py FILE COUNT [SEED]
+"""Fuzz one reader, through to running the model, under caps on memory and time.
 
-Each must give an rt.Error or run. Those whose graph is new run with every buffer fenced.
+    python tests/mutants.py {grt,graph,gguf,ggml,pickle} (--seconds S | --count N) [--first K]
+
+Each mutant must give an rt.Error or a result. It follows from its number, so `--first K --count 1`
+repeats one. The last line gives the totals, and the status is 1 if any failed.
 """
 
+import argparse
 import faulthandler
+import functools
+import itertools
+import multiprocessing
 import os
 import random
-import re
 import resource
-import struct
+import shutil
+import signal
 import sys
+import tempfile
+import time
+import traceback
 import warnings
-import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
-import msgpack
+import mutations
+import numpy as np
+from foreign import ggml_file
 from guarded import run_guarded
+from random_graphs import RandomGraph
 
 import graphrt as rt
+from graphrt.codegen.kernels import structure
+from graphrt.formats import grt
+from graphrt.runtime import compiler
 
-NUMBERS = [0, 1, 2, 3, 7, 31, 64, 255, -1, -2, 2**16, 2**24, 2**31 - 1, 2**32 - 1, 2**39, 2**63 - 1]
-ODDITIES = [None, True, 0.5, float("nan"), "", "n", "u8", "q8_0", [], [[]], {}, b"x"]
-SIZES = [
-    {"$size": [[names, count]]} for names in (["n"], ["m"], ["n"] * 9) for count in (-1, 2, 2**30)
-]
-
-
-def mutate_bytes(data, chance):
-    """Mostly the header, and the records just before a tensor's name."""
-    data = bytearray(data)
-    names = [n for n in range(len(data)) if data.startswith((b".weight", b".bias"), n)]
-    place = chance.choice(
-        [chance.randrange(n) for n in (48, 1500, len(data))]
-        + [chance.choice(names) + chance.randrange(-60, 40)] * 2
-    )
-    match chance.randrange(6):
-        case 0:
-            del data[place:]
-        case 1:
-            del data[place : place + chance.randint(1, 8)]
-        case 2 | 3:
-            data[place % len(data)] ^= 1 << chance.randrange(8)
-        case _:
-            size = chance.choice([4, 8])
-            data[place : place + size] = (chance.choice(NUMBERS) % 2 ** (8 * size)).to_bytes(
-                size, "little"
-            )
-    return data
-
-
-def mutate_header(data, chance):
-    """As a faulty writer would, with a checksum that is right."""
-    offset = struct.unpack_from("<Q", data, 16)[0]
-    header = msgpack.unpackb(data[offset:])
-    nodes = header["graph"]["nodes"]
-    attributed = [node["attributes"] for node in nodes if node.get("attributes")]
-    holder = chance.choice(
-        [header, header["usage"], chance.choice(nodes), *chance.choices(attributed, k=3)]
-    )
-    while True:
-        key = chance.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-        if not isinstance(value := holder[key], dict | list) or not value or chance.random() < 0.2:
-            break
-        holder = value
-    near = [value - 1, value + 1, value * 2] * 8 if type(value) is int else []
-    holder[key] = chance.choice(
-        [*near, *NUMBERS, *ODDITIES, *SIZES, chance.choice(nodes).get("op")]
-    )
-    packed = msgpack.packb(header)
-    return (
-        data[:12]
-        + struct.pack("<IQQ", zlib.crc32(packed), offset, len(packed))
-        + data[32:offset]
-        + packed
-    )
+FIXTURES = Path(__file__).parent / "fixtures"
+MOST_ADDRESSES, MOST_RESIDENT, MOST_CPU_SECONDS, MOST_SECONDS = 4 << 30, 1 << 30, 30, 600
+TEXTS = ["the cat", "", "Café 中文 " + "a " * 99, "a" * 40]
+ORIGINALS = {  # The first of each are enough for a short run.
+    "grt": [
+        ("released/version-1.grt", None), ("decoders/llama", "q8_0"), ("decoders/t5", "f16"),
+        ("families/modernbert.fill_mask", "bf16"), ("families/deberta-v3.tag", "f32"),
+        ("decoders/v3-fp8", "f8e5m2"), ("families/roberta.answer", "q4_1"),
+        ("models/cross-encoder", "f16"), ("models/sentence-prompts", "f32"),
+    ],
+    "graph": range(60),
+    "gguf": [
+        "bert-q4_0", "qwen2", "llama", "v3", "v2-lite", "modernbert", "nomic", "xlm-roberta",
+        "roberta-classifier", "bert-bf16",
+    ],
+    "ggml": [
+        ("distilbert-classifier", "distilbert.", "q4_1", True), ("bert", "", "q4_0", False),
+        ("bert-classifier", "bert.", "f16", False), ("bert", "", "f32", False),
+    ],
+    "pickle": [
+        ("bert-pickled", "pytorch_model.bin", mutations.torch_zip),
+        ("bert-pickled-old", "pytorch_model-00001-of-00002.bin", mutations.torch_stream),
+    ],
+}  # fmt: skip
 
 
-def exercise(path, seen):
-    model = rt.load(path, precision="f32", **({"lowercase": True} if path.suffix == ".bin" else {}))
-    inputs = model.inputs(["the cat", ("Café 中文", "a " * 99)])
-    graph = model.graph.select(model.task)
-    if (text := str(graph)) not in seen:
-        seen.add(text)
-        rt.compile(graph).run_batch(inputs)  # Lengths and ids that do not suit are refused here.
-        run_guarded(graph, inputs)
+@functools.cache
+def original(reader, index, folder):
+    """What to open, the file to damage, its bytes, and how to damage them."""
+    choice, path = ORIGINALS[reader][index], folder / f"{index}.{reader}"
+    file = path
+    if reader == "grt":
+        source, kind = choice
+        rt.convert(FIXTURES / source, path, kind) if kind else shutil.copy(FIXTURES / source, path)
+        shutil.copy(path, intact := path.with_suffix(".intact"))
+        mutate = functools.partial(mutations.grt, tensors=grt.read(intact).tensors)
+    elif reader == "graph":
+        RandomGraph(choice).graph.save(path)
+        mutate = mutations.saved_graph
+    elif reader == "gguf":
+        shutil.copy(FIXTURES / "gguf" / f"{choice}.gguf", path)
+        mutate = mutations.gguf
+    elif reader == "ggml":
+        source, prefix, kind, old = choice
+        ggml_file(FIXTURES / "models" / source, path, prefix, kind, old)
+        words = {"": 7, "distilbert.": 9, "bert.": 10}[prefix]
+        mutate = functools.partial(mutations.ggml, words=words, old=old)
+    else:
+        source, name, mutate = choice
+        file = shutil.copytree(FIXTURES / "models" / source, path, dirs_exist_ok=True) / name
+    return path, file, file.read_bytes(), mutate
 
 
-def main(source, count, seed=0):
-    resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
-    warnings.simplefilter("ignore")
-    data, seen, refused = source.read_bytes(), set(), 0
-    for number in range(seed, seed + count):
-        chance, path = random.Random(number), source.with_stem(f"mutant-{number}")
-        mutate = mutate_header if source.suffix == ".grt" and number % 4 else mutate_bytes
-        path.write_bytes(mutate(data, chance))
-        print(path, flush=True)
-        faulthandler.dump_traceback_later(60, exit=True)
+def remember_code():
+    """Most mutants have the kernels of an earlier one, and LLVM would take nearly all the time."""
+    generate, known = compiler.generate, {}
+
+    def remembered(plan, lengths, target):
+        steps = tuple((structure(step.group), *step.slots) for step in plan.steps)
+        key = steps, repr([(x.extent, x.size, x.offsets) for x in plan.zones]), *lengths
+        if key not in known:
+            module, scratch = generate(plan, lengths, target)
+            known[key] = SimpleNamespace(object_code=functools.cache(module.object_code)), scratch
+        return known[key]
+
+    compiler.generate = remembered
+
+
+def fenced(graph, batch, precision="f32"):
+    """A read of memory that is not the program's own faults, or makes the two runs differ."""
+    rt.compile(graph, precision).run_batch(batch)  # What does not suit is refused here.
+    np.testing.assert_equal(*run_guarded(graph, batch, precision))
+
+
+def run_graph(path, chance, _):
+    graph, numbers = rt.Graph.load(path), np.random.default_rng(0)
+    batch = []
+    for _ in range(2):
+        lengths = {str(dim): 0 for x in graph.inputs.values() for dim in x.shape}
+        lengths = {name: chance.choice([0, 1, 3, 3, 4, 7, 17, 17]) for name in lengths}
+        batch.append({})
+        for name, x in graph.inputs.items():
+            shape = [dim if isinstance(dim, int) else lengths[str(dim)] for dim in x.shape]
+            if name not in graph.states and np.prod(shape, dtype=float) < 2**20:
+                batch[-1][name] = numbers.integers(0, 2, shape).astype(rt.graph.op.DTYPES[x.dtype])
+    precision = chance.choice(["f32", "f32", "auto", "int8"])
+    return [
+        lambda: str(graph),
+        lambda: rt.interpret(graph, **batch[0]),
+        lambda: fenced(graph, batch, precision),
+    ]
+
+
+def run_model(path, chance, precisions):
+    options = {"lowercase": True} if path.suffix == ".ggml" and chance.random() < 0.5 else {}
+    model = rt.load(path, precision=chance.choice(precisions), threads=1, **options)
+    tasks = {
+        "embed": lambda: model.embed(TEXTS),
+        "classify": lambda: model.classify([*TEXTS, tuple(TEXTS[::2])]),
+        "score": lambda: model.rerank("the cat", TEXTS),
+        "tag": lambda: model.tag(TEXTS),
+        "answer": lambda: model.answer("who", [TEXTS[0], TEXTS[2]]),
+        "fill_mask": lambda: model.fill_mask(f"the {model.mask_token} sat"),
+        "encode": lambda: model.hidden_states(TEXTS),
+        "generate": lambda: chance.choice([
+            lambda: model.generate(["the cat", "a"], 3, seed=0),
+            lambda: model.generate([1, 2, 3], 3, seed=0),
+            lambda: model.chat("the cat", 3, seed=0),
+        ])(),
+        "logits": lambda: chance.choice([model.logits, model.perplexity])(
+            [1, 2, 3], [4, 5] if "source" in model.graph.inputs else None
+        ),
+    }  # fmt: skip
+    calls = [call for entry, call in tasks.items() if entry in model.graph.entries]
+    calls += [tasks[model.task]] * 2
+    calls += [lambda: fenced(model.graph.select(model.task), model.inputs(TEXTS[::2]))]
+    return [chance.choice(calls)]
+
+
+def try_mutant(reader, number, folder, short):
+    """Whether it ran. Anything but an rt.Error is raised."""
+    chance = random.Random(number)
+    index = chance.randrange(len(ORIGINALS[reader][: 2 if short else None]))
+    path, file, data, mutate = original(reader, index, folder)
+    mutant = (mutations.scramble if chance.random() < 0.1 else mutate)(data, chance)
+    file.unlink()  # An earlier model may still map it.
+    file.write_bytes(mutant)
+    signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+    signal.alarm(MOST_SECONDS)
+    calls, ran = [], False
+    precisions = ["f32"] if short else [*["f32"] * 7, "auto", "auto", "int8"]
+    run = run_graph if reader == "graph" else run_model
+    calls.append(lambda: calls.extend(run(path, chance, precisions)))
+    for call in calls:
         try:
-            exercise(path, seen)
+            call()
+            ran = len(calls) > 1
         except rt.Error as error:
-            assert not isinstance(error.__cause__, MemoryError | RecursionError), error
-            refused += 1
-        path.unlink()
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    assert 0 < refused < count and peak < 2**19
+            ran = False
+            if isinstance(error.__cause__, MemoryError):
+                raise
+    return ran
+
+
+def work(options, folder, totals, deadline):
+    """`totals` counts those refused, run and failed, and so says where to begin."""
+    resource.setrlimit(resource.RLIMIT_AS, (MOST_ADDRESSES, MOST_ADDRESSES))
+    faulthandler.enable(all_threads=False)
+    for timer in (signal.SIGPROF, signal.SIGALRM):
+        faulthandler.register(timer, all_threads=False, chain=True)
+    remember_code()
+    for number in itertools.count(options.first + sum(totals)):
+        if sum(totals) >= options.count or time.monotonic() > deadline:
+            return
+        try:
+            ran = try_mutant(options.reader, number, folder, options.short)
+        except BaseException:
+            traceback.print_exc(-6)
+            print(f"mutant {number} raised that", file=sys.stderr, flush=True)
+            totals[2] += 1
+            continue
+        if (peak := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10) > MOST_RESIDENT:
+            sys.exit(f"it took {peak >> 20} MiB")
+        totals[ran] += 1
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reader", choices=ORIGINALS)
+    limit = parser.add_mutually_exclusive_group(required=True)
+    limit.add_argument("--seconds", type=float, default=np.inf)
+    limit.add_argument("--count", type=int, default=sys.maxsize)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--short", action="store_true", help="two originals, in f32")
+    options = parser.parse_args()
+    os.environ["GRAPHRT_CACHE_MIB"] = "0"
+    warnings.simplefilter("ignore")
+    # A crash or a hang ends only the worker, and the next one takes up where it stopped.
+    context, deadline = multiprocessing.get_context("fork"), time.monotonic() + options.seconds
+    totals = context.RawArray("q", 3)
+    with tempfile.TemporaryDirectory() as folder:
+        while True:
+            worker = context.Process(target=work, args=(options, Path(folder), totals, deadline))
+            worker.start()
+            worker.join()
+            if not worker.exitcode:
+                break
+            number = options.first + sum(totals)
+            print(f"mutant {number} ended with status {worker.exitcode}", file=sys.stderr)
+            totals[2] += 1
+    refused, ran, failed = totals
+    print(f"{options.reader}: {sum(totals)} mutants, {refused} refused, {ran} ran, {failed} failed")
+    sys.exit(failed > 0)
 
 
 if __name__ == "__main__":
-    os.environ["GRAPHRT_CACHE_MIB"] = "0"
-    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    main()

@@ -1,32 +1,30 @@
-"""No damaged file crashes, hangs or reads out of bounds. GRAPHRT_TEST_MUTANTS sets how many."""
+"""No damaged file crashes, hangs or reads out of bounds. mutants.py can run for longer."""
 
 import dataclasses
-import os
-import shutil
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from fixtures import MODELS
-from foreign import ggml_file
 
 from graphrt.graph import saved
 from graphrt.graph.op import REGISTRY, is_foreign
 
-HERE = Path(__file__).parent
+COUNTS = {"grt": 12, "graph": 12, "gguf": 12, "ggml": 12, "pickle": 30}
 
 
-@pytest.mark.parametrize("name", ["released/version-1.grt", "gguf/bert-q4_0.gguf", "model.bin"])
-def test_mutants_are_refused_or_run(name, tmp_path):
-    if (path := tmp_path / Path(name).name).suffix == ".bin":
-        ggml_file(MODELS / "distilbert-classifier", path, "distilbert.", "q4_1", old=True)
-    else:
-        shutil.copy(HERE / "fixtures" / name, path)
-    count = os.environ.get("GRAPHRT_TEST_MUTANTS", "60")
-    command = [sys.executable, HERE / "mutants.py", path, count]
+def fuzz(reader, *options):
+    command = [sys.executable, Path(__file__).with_name("mutants.py"), reader, *map(str, options)]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-200:] + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
+    _, refused, ran, _ = map(int, re.findall(r"\d+", result.stdout))
+    assert refused and ran
+
+
+@pytest.mark.parametrize("reader", COUNTS)
+def test_mutants_are_refused_or_run(reader):
+    fuzz(reader, "--short", "--count", COUNTS[reader])
 
 
 def test_every_attribute_that_a_file_can_set_is_checked():

@@ -6,15 +6,14 @@ only notes its arguments, and any other name is refused.
 
 from __future__ import annotations
 
-import io
-import pickle
+import mmap
 import struct
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
 from graphrt.errors import ModelError
 from graphrt.formats.mapped import Place
+from graphrt.graph.sizes import MOST_AXES
 
 _STORAGES = {
     "Float": ("f32", 4), "Half": ("f16", 2), "BFloat16": ("bf16", 2), "Double": ("f64", 8),
@@ -38,34 +37,34 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-def _view(*arguments: Any) -> _View:
-    if any(arguments[6:]):
+def _view(arguments: Any) -> _View:
+    storage, offset, shape, strides = arguments[:4]
+    if any(arguments[6:8]):
         raise ValueError("a tensor is marked as negated or conjugated")
-    return _View(*arguments[:4])
+    if not isinstance(storage, _Storage) or not len(shape) == len(strides) <= MOST_AXES:
+        raise ValueError("a tensor is damaged")
+    if not all(type(n) is int and 0 <= n < 2**63 for n in (offset, *shape, *strides)):
+        raise ValueError("the shape of a tensor is damaged")
+    return _View(storage, offset, tuple(shape), tuple(strides))
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: BinaryIO, name: str) -> None:
-        import pickletools  # Here and below: a start from safetensors should not pay for these.
-
-        start = file.tell()
-        for opcode, argument, _ in pickletools.genops(file):
-            # The unpickler would make room for every entry up to this one.
-            if opcode.name.endswith("PUT") and int(argument or 0) > file.tell() - start:
-                raise ValueError("its pickle is damaged")
-        size = file.tell() - start
-        file.seek(start)
-        super().__init__(io.BytesIO(file.read(size)))
+class _Reader:
+    def __init__(self, name: str) -> None:
         self.name, self.storages = name, dict[str, _Storage]()
 
-    def find_class(self, module: str, name: str) -> Callable[..., Any] | tuple[str, int]:
-        match module, name:  # New functions each time, as a pickle can set attributes on them.
+    def load(self, file: Any) -> Any:
+        from graphrt.formats.unpickling import unpickle  # A start from safetensors needs none.
+
+        return unpickle(file, self._find, self._storage)
+
+    def _find(self, module: str, name: str) -> Callable[[Any], Any] | tuple[str, int]:
+        match module, name:
             case "collections", "OrderedDict":
-                return lambda *items: OrderedDict(*items)
+                return _ordered_dict
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda *arguments: _view(*arguments)
+                return _view
             case "torch._utils", "_rebuild_parameter":
-                return lambda tensor, *_: tensor
+                return lambda arguments: arguments[0]
             case "torch", _ if name.endswith("Storage") and name[:-7] in _STORAGES:
                 return _STORAGES[name[:-7]]
         raise ModelError(
@@ -73,11 +72,23 @@ class _Unpickler(pickle.Unpickler):
             "if you trust the file, load it in PyTorch and save its state_dict()"
         )
 
-    def persistent_load(self, saved: Any) -> _Storage:
-        _, (dtype, itemsize), key, _, _, *view = saved
+    def _storage(self, saved: Any) -> _Storage:
+        _, kind, key, _, _, *view = saved[:6]
         if any(view):
             raise ValueError("it has storages inside storages, as PyTorch wrote before 0.4")
-        return self.storages.setdefault(key, _Storage(key, dtype, itemsize))
+        if not isinstance(key, str) or not any(kind is each for each in _STORAGES.values()):
+            raise ValueError("a storage is damaged")
+        return self.storages.setdefault(key, _Storage(key, *kind))
+
+
+def _ordered_dict(arguments: Any) -> dict[str, Any]:
+    """Python 2 passed a list of items. It is emptied, or a pickle could have it copied for ever."""
+    items, found = arguments[0] if arguments else [], {}
+    while items:
+        key, value = items.pop()
+        if isinstance(key, str):
+            found[key] = value
+    return found
 
 
 def read_places(file: BinaryIO, name: str) -> dict[str, Place]:
@@ -86,12 +97,8 @@ def read_places(file: BinaryIO, name: str) -> dict[str, Place]:
     state, spans = (_read_zip if zipped else _read_stream)(file, name)
     places = {}
     for key, view in state.items() if isinstance(state, dict) else ():
-        if isinstance(key, str) and isinstance(view, _View):
+        if isinstance(view, _View):
             (start, stop), (_, dtype, itemsize) = spans[view.storage.key], view.storage
-            if not all(
-                type(n) is int and n >= 0 for n in (view.offset, *view.shape, *view.strides)
-            ):
-                raise ValueError(f"the shape of {key} is damaged")
             strides = tuple(stride * itemsize for stride in view.strides)
             places[key] = Place(dtype, view.shape, start + view.offset * itemsize, stop, strides)
     if not places:
@@ -109,7 +116,7 @@ def _read_zip(file: BinaryIO, name: str) -> tuple[Any, dict[str, tuple[int, int]
         if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
         with archive.open(members["data.pkl"]) as pickled:
-            state = _Unpickler(io.BytesIO(pickled.read(_LARGEST_PICKLE)), name).load()
+            state = _Reader(name).load(pickled.read(_LARGEST_PICKLE))
     spans = {}
     for key, info in members.items():
         file.seek(info.header_offset + 26)  # The lengths of its name and padding end its header.
@@ -120,12 +127,16 @@ def _read_zip(file: BinaryIO, name: str) -> tuple[Any, dict[str, tuple[int, int]
 
 def _read_stream(file: BinaryIO, name: str) -> tuple[Any, dict[str, tuple[int, int]]]:
     """Before PyTorch 1.6: five pickles, then each storage after its number of elements."""
-    magic, _, system = (_Unpickler(file, name).load() for _ in range(3))
-    if magic != _OLD_MAGIC or not system["little_endian"]:
-        raise ValueError("PyTorch did not save it, or it is big-endian")
-    unpickler, spans = _Unpickler(file, name), {}
-    state = unpickler.load()
-    for key in _Unpickler(file, name).load():
-        size = struct.unpack("<Q", file.read(8))[0] * unpickler.storages[key].itemsize
-        spans[key] = file.tell(), file.seek(size, io.SEEK_CUR)
+    reader, spans = _Reader(name), {}
+    # Unlike a file, a map sets no memory aside for a length that runs past its end.
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        magic, _, system = (reader.load(data) for _ in range(3))
+        if magic != _OLD_MAGIC or not system["little_endian"]:
+            raise ValueError("PyTorch did not save it, or it is big-endian")
+        state, keys, end = reader.load(data), reader.load(data), data.tell()
+        for key in keys:
+            if not isinstance(key, str) or end + 8 > len(data):
+                raise ValueError("it is cut short, or its list of storages is damaged")
+            size = struct.unpack_from("<Q", data, end)[0] * reader.storages[key].itemsize
+            spans[key] = end + 8, (end := end + 8 + size)
     return state, spans

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from graphrt import ops
 from graphrt.graph.graph import Graph
-from graphrt.graph.sizes import Dim, Size, product, terms
+from graphrt.graph.sizes import Dim, Size, magnitude, product
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.arithmetic import Add, Equal, Less, LessEqual, NotEqual, Sub
 from graphrt.ops.kinds import replaced
@@ -89,21 +89,20 @@ def _seed(node: Tensor, followed: Followed, axes: tuple[int, ...]) -> list[Tenso
 
 def _first_position(x: Tensor) -> Dim | None:
     """Where `x` starts, if it counts up in ones along its only long axis."""
-    if product(x.shape) not in x.shape or not x.lengths or x.dtype == "bool":
-        return None
-    shift: Dim = 0
-    match x.op:
-        case Arange():
-            return 0
-        case Reshape() | Permute() | Cast():
-            pass
-        case View(starts=starts, steps=steps) if set(steps) == {1}:
-            shift = sum(starts)
-        case Add() | Sub() if isinstance(by := x.inputs[1].op, Literal):
-            if isinstance(by.value, float) or max(abs(n) for _, n in terms(by.value)) > _EXACT:
+    first: Dim = 0
+    while product(x.shape) in x.shape and x.lengths and x.dtype != "bool":
+        match x.op:
+            case Arange():
+                return first
+            case Reshape() | Permute() | Cast():
+                pass
+            case View(starts=starts, steps=steps) if set(steps) == {1}:
+                first += sum(starts)
+            case Add() | Sub() if isinstance(by := x.inputs[1].op, Literal):
+                if isinstance(by.value, float) or magnitude(by.value) > _EXACT:
+                    return None
+                first += by.value if isinstance(x.op, Add) else -by.value
+            case _:
                 return None
-            shift = by.value if isinstance(x.op, Add) else -by.value
-        case _:
-            return None
-    first = _first_position(x.inputs[0])
-    return None if first is None else first + shift
+        x = x.inputs[0]
+    return None

@@ -59,9 +59,7 @@ class Program:
             raise InputError(f"a batch is a list of dicts of inputs, not {type(batch).__name__}")
         signature, items = self.executable.signature, list(batch)
         if not isinstance(self.state, list) or not all(isinstance(x, dict) for x in self.state):
-            raise InputError(
-                "program.state must be a list, with a dict of arrays for each sequence"
-            )
+            raise InputError("program.state must be a list, with a dict for each sequence")
         if self.state and len(self.state) != len(items):
             raise InputError(
                 f"the program holds state for {len(self.state)} sequences but was given "
