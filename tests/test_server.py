@@ -260,7 +260,7 @@ def test_sharing_limits_and_stopping(tmp_path):
     def begin(body, length=None):
         link = socket.create_connection(("127.0.0.1", server.port))
         link.sendall(
-            b"POST /embed HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s"
+            b"POST /embed HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s"
             % (length or len(body), body)
         )
         return link

@@ -7,127 +7,141 @@ import contextlib
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from typing import Annotated, Any, Literal
+from types import EllipsisType
+from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
-from fastapi import APIRouter
-from pydantic import AfterValidator, BaseModel, Field, PositiveInt
+from pydantic import Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from graphrt.errors import Error
+from graphrt.serve.admission import Claim
+from graphrt.serve.fields import Body, Fields, Many, Text, listed, routes
+from graphrt.serve.limits import MOST_GENERATION_TOKENS, VALUE_BYTES
 from graphrt.serve.replies import Refusal, reply
-from graphrt.serve.service import CLIENT_LEFT, Body, Many, Service, Text, listed, public_name
+from graphrt.serve.service import Service, public_name, unless_left
 from graphrt.tasks.generation.completion import Completion
+from graphrt.tasks.model import Model
 
-router = APIRouter(tags=["OpenAI"])
-
-
-def _only(*neutral: object) -> AfterValidator:
-    """What is not done is refused, so that it is not silently missing."""
-
-    def check(value: object) -> object:
-        if value is not None and not any(
-            value == x and (value is False) == (x is False) for x in neutral
-        ):
-            raise ValueError("this is not supported")
-        return value
-
-    return AfterValidator(check)
+router = routes("OpenAI")
+Most = int | EllipsisType | None  # Tokens to write. None is no limit, and ... the model's own.
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
+class StreamOptions(Fields):
+    harmless = ("include_obfuscation",)
+
+    include_usage: bool = False
 
 
 class Generating(Body):
+    harmless = (
+        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        "parallel_tool_calls",
+    )
+    neutral: ClassVar = {
+        "n": (1,),
+        "best_of": (1,),
+        "presence_penalty": (0,),
+        "frequency_penalty": (0,),
+        "logit_bias": ({},),
+        "logprobs": (False,),
+        "top_logprobs": (0,),
+        "echo": (False,),
+        "suffix": ("",),
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "response_format": ({"type": "text"},),
+        "reasoning_effort": ("none",),
+        "verbosity": ("medium",),
+    }
+
     max_tokens: PositiveInt | None = None
     temperature: float | None = None
     top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    generation_config: dict[str, Any] | None = Field(
+        None, description="Overrides for the checkpoint's generation_config.json."
+    )
     seed: int | None = None
     stop: Text | Annotated[Many[Text], Field(max_length=64)] | None = None
-    stream: bool | None = None
+    stream: bool = False
     stream_options: StreamOptions | None = None
-    n: Annotated[Any, _only(1)] = None
-    best_of: Annotated[Any, _only(1)] = None
-    top_k: Annotated[Any, _only()] = None
-    min_p: Annotated[Any, _only(0)] = None
-    repetition_penalty: Annotated[Any, _only()] = None
-    presence_penalty: Annotated[Any, _only(0)] = None
-    frequency_penalty: Annotated[Any, _only(0)] = None
-    logit_bias: Annotated[Any, _only({})] = None
-    logprobs: Annotated[Any, _only(False)] = None
+
+    def overrides(self) -> dict[str, Any]:
+        own = self.model_dump(include={"top_k", "min_p", "repetition_penalty"}, exclude_none=True)
+        config = self.generation_config or {}
+        if twice := [name for name in own if config.get(name, own[name]) != own[name]]:
+            raise Refusal(f"{twice[0]} is also in generation_config; give one", param=twice[0])
+        return config | own
 
 
 class Continue(Generating):
     prompt: Text | Many[Text] | Many[int] | Many[Many[int]]
-    max_tokens: PositiveInt | None = 16
-    echo: Annotated[Any, _only(False)] = None
-    suffix: Annotated[Any, _only("")] = None
 
 
-class Part(BaseModel):
+class Part(Fields):
+    harmless = ("prompt_cache_breakpoint", "cache_control")
+
     type: Literal["text"]
     text: Text
 
 
-class Message(BaseModel):
+class Message(Fields):
+    harmless = ("annotations",)  # Clients send a reply's message back as it came.
+    neutral: ClassVar = {"tool_calls": ([],)}
+
     role: Text
-    content: Text | Many[Part]
-    tool_calls: Annotated[Any, _only([])] = None
-    function_call: Annotated[Any, _only()] = None
+    content: Text | Many[Part] | None = None
+    name: Text | None = None
+    tool_call_id: Text | None = None
 
-
-class Format(BaseModel):
-    type: Literal["text"]
+    def for_template(self) -> dict[str, Any]:
+        message, content = self.model_dump(exclude_none=True), self.content
+        if content is not None or self.role == "assistant":
+            parts = content or ""
+            message["content"] = parts if isinstance(parts, str) else "".join(x.text for x in parts)
+        return message | {"role": "system" if self.role == "developer" else self.role}
 
 
 class Chat(Generating):
     messages: Many[Message]
     max_completion_tokens: PositiveInt | None = None
-    tools: Annotated[Any, _only([])] = None
-    functions: Annotated[Any, _only([])] = None
-    tool_choice: Annotated[Any, _only("none", "auto")] = None
-    function_call: Annotated[Any, _only("none", "auto")] = None
-    web_search_options: Annotated[Any, _only()] = None
-    top_logprobs: Annotated[Any, _only(0)] = None
-    modalities: Annotated[Any, _only(["text"])] = None
-    response_format: Format | None = None
 
 
 @router.post("/v1/completions")
 async def completions(body: Continue, request: Request) -> Response:
     """The text that follows each prompt."""
-    return await _answer(request, body, listed(body.prompt), body.max_tokens, chat=False)
+    most = body.max_tokens if "max_tokens" in body.model_fields_set else ...
+    return await _answer(request, body, listed(body.prompt), most, chat=False)
 
 
 @router.post("/v1/chat/completions")
 async def chat_completions(body: Chat, request: Request) -> Response:
     """The assistant's next message."""
-    messages = [
-        {
-            "role": "system" if each.role == "developer" else each.role,
-            "content": each.content
-            if isinstance(each.content, str)
-            else "".join(x.text for x in each.content),
-        }
-        for each in body.messages
-    ]
-    return await _answer(
-        request, body, [messages], body.max_completion_tokens or body.max_tokens, chat=True
-    )
+    most = body.max_completion_tokens or body.max_tokens
+    if body.max_tokens not in (None, most):
+        raise Refusal("give max_tokens or max_completion_tokens, not both", param="max_tokens")
+    messages = [each.for_template() for each in body.messages]
+    return await _answer(request, body, [messages], most or ..., chat=True)
 
 
 async def _answer(
-    request: Request, body: Generating, prompts: Sequence[Any], most: int | None, chat: bool
+    request: Request, body: Generating, prompts: Sequence[Any], most: Most, chat: bool
 ) -> Response:
     service = Service.of(request)
     service.check_count(len(prompts))
+    service.enqueue(request, len(prompts))
     model = service.choose(body.model, "generate")
-    options = (most, body.temperature, body.top_p, body.stop, body.seed)
-    begun = await asyncio.to_thread(
-        lambda: [model.generator.complete(x, *options, chat=chat) for x in prompts]
-    )
+    async with service.slot(request, len(await request.body()) / MOST_GENERATION_TOKENS):
+        begun = await asyncio.to_thread(_begin, model, body, prompts, most, chat)
+    Claim.of(request).take(service.load.bodies, VALUE_BYTES * _usage(begun)["prompt_tokens"])
     kind = (
         ("chat.completion.chunk" if body.stream else "chat.completion")
         if chat
@@ -164,14 +178,37 @@ async def _answer(
             yield _event(head | {"choices": [], "usage": _usage(begun)})
         yield b"data: [DONE]\n\n"
 
+    async def finish() -> None:
+        async for _ in service.stepper.steps(begun):
+            pass
+
     if body.stream:
         return StreamingResponse(events(), media_type="text/event-stream")
-    async with contextlib.aclosing(service.stepper.steps(begun)) as steps:
-        async for _ in steps:
-            if await request.is_disconnected():
-                raise Refusal("the client left", CLIENT_LEFT)
+    await unless_left(request, finish())
     choices = [choice(number, each.text, each.reason) for number, each in enumerate(begun)]
     return reply(head | {"choices": choices, "usage": _usage(begun)})
+
+
+def _begin(
+    model: Model, body: Generating, prompts: Sequence[Any], most: Most, chat: bool
+) -> list[Completion]:
+    options = (most, body.temperature, body.top_p, body.stop, body.seed)
+    begun, room = list[Completion](), max(MOST_GENERATION_TOKENS, 2 * model.max_length)
+    for prompt in prompts:
+        each = model.generator.complete(
+            prompt,
+            *options,
+            generation_config=body.overrides(),
+            chat=chat,
+            default_tokens=None if chat else 16,
+        )
+        begun.append(each)
+        if (room := room - each.prompt_tokens - int(min(each.most, model.max_length))) < 0:
+            raise Refusal(
+                f"the prompts, with max_tokens for each, are over {MOST_GENERATION_TOKENS:,} "
+                "tokens; split the work"
+            )
+    return begun
 
 
 def _usage(begun: Sequence[Completion]) -> dict[str, int]:

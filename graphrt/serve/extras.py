@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
-from fastapi import APIRouter
 from pydantic import BaseModel, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from graphrt.serve.limits import LONGEST_WINDOWED, MOST_LISTED_TOKENS, MOST_WINDOWED
+from graphrt.errors import InputError
+from graphrt.serve.admission import most_tokens
+from graphrt.serve.fields import Body, Many, Text, listed, routes
+from graphrt.serve.limits import (
+    MOST_FILLED_TOKENS,
+    MOST_FILLINGS,
+    MOST_MASKS,
+    MOST_WINDOWED_CHARACTERS,
+    MOST_WINDOWED_TOKENS,
+)
 from graphrt.serve.replies import Refusal
-from graphrt.serve.service import Body, Many, Service, Text, listed
+from graphrt.serve.service import Service
 from graphrt.tasks.answering import Answer
 from graphrt.tasks.catalogue import Catalogue
 from graphrt.tasks.filling import Filling
+from graphrt.tasks.runner import Split, Task
 from graphrt.tasks.tagging import Entity
-from graphrt.tasks.texts import check_pairs
+from graphrt.tasks.texts import Item, check_pairs
 
-router = APIRouter(tags=["graphrt"])
+router = routes("graphrt")
 
 
 class Classify(Body):
@@ -56,17 +67,22 @@ async def classify(body: Classify, request: Request) -> Response:
 @router.post("/tag", response_model=list[Entity] | list[list[Entity]])
 async def tag(body: Texts, request: Request) -> Response:
     """The entities in a text of any length, or in each of several."""
-    _check_windowed(listed(body.inputs))
-    return await _each(request, body, body.inputs, "tag")
+    texts = listed(body.inputs)
+    return await _in_windows(request, body, "tag", texts, texts, isinstance(body.inputs, str))
 
 
 @router.post("/fill-mask", response_model=list[list[Filling]] | list[list[list[Filling]]])
 @router.post("/fill_mask", include_in_schema=False)
 async def fill_mask(body: Fill, request: Request) -> Response:
     """The likeliest tokens for each mask."""
-    return await _each(
-        request, body, body.inputs, "fill_mask", body.top_k, most_tokens=MOST_LISTED_TOKENS
-    )
+    service, texts = Service.of(request), listed(body.inputs)
+    service.check_count(len(texts))
+    model = service.choose(body.model, "fill_mask")
+    task = _counting_masks(await service.task(model, Catalogue.fill_mask, body.top_k), body.top_k)
+    masks = sum(text.count(model.mask_token or "") for text in texts)
+    async with service.slot(request, masks * body.top_k / MOST_FILLINGS):
+        done = await service.run(request, model, task, texts, most_tokens=MOST_FILLED_TOKENS)
+        return done.reply(done.results[0] if isinstance(body.inputs, str) else done.results)
 
 
 @router.post("/answer", response_model=Answer | list[Answer])
@@ -76,26 +92,41 @@ async def answer(body: Ask, request: Request) -> Response:
     for side in sides:
         Service.of(request).check_count(len(side))
     count = max(map(len, sides))
-    _check_windowed([text for side in sides for text in side * (count // len(side))])
-    pairs = check_pairs(body.question, body.context)
+    texts = [text for side in sides for text in side * (count // len(side))]
     single = isinstance(body.question, str) and isinstance(body.context, str)
-    return await _each(request, body, pairs[0] if single else pairs, "answer")
+    pairs = check_pairs(body.question, body.context)
+    return await _in_windows(request, body, "answer", pairs, texts, single)
 
 
-async def _each(
-    request: Request, body: Body, given: Any, name: str, *options: Any, **rules: Any
+async def _in_windows(
+    request: Request, body: Body, name: str, items: Sequence[Item], texts: list[str], single: bool
 ) -> Response:
-    """One item gives one result, and a list gives a list."""
-    service, many = Service.of(request), isinstance(given, list)
-    model = service.choose(body.model, name)
-    task = await service.task(model, getattr(Catalogue, name), *options)
-    done = await service.run(request, model, task, given if many else [given], **rules)
-    return done.reply(done.results if many else done.results[0])
-
-
-def _check_windowed(texts: list[str]) -> None:
-    if max(map(len, texts), default=0) > LONGEST_WINDOWED or sum(map(len, texts)) > MOST_WINDOWED:
+    """`texts` are all those in the items."""
+    service = Service.of(request)
+    service.check_count(len(items))
+    if sum(map(len, texts)) > MOST_WINDOWED_CHARACTERS:
         raise Refusal(
-            f"a text may have {LONGEST_WINDOWED:,} characters here, and all {MOST_WINDOWED:,}; "
-            "split the work"
+            f"this route takes {MOST_WINDOWED_CHARACTERS:,} characters at most, counting a text "
+            "once for each pair that it is in; split the work"
         )
+    model = service.choose(body.model, name)
+    task: Task[Any] = await service.task(model, getattr(Catalogue, name))
+    async with service.slot(request, most_tokens(texts) / MOST_WINDOWED_TOKENS):
+        done = await service.run(request, model, task, items, most_tokens=MOST_WINDOWED_TOKENS)
+        return done.reply(done.results[0] if single else done.results)
+
+
+def _counting_masks(task: Task[Any], top_k: int) -> Task[Any]:
+    """For one request. Masks are counted as they were tokenised, before anything is run."""
+    counts: list[int] = []
+
+    def split(text: str) -> Split:
+        found = task.split(text)
+        counts.append(count := len(found.sequences[0]["masks"]))
+        if count > MOST_MASKS:
+            raise InputError(f"it has {count:,} masks, and a text may have {MOST_MASKS}")
+        if sum(counts) * top_k > MOST_FILLINGS:
+            raise InputError(f"masks times top_k may be {MOST_FILLINGS:,} at most; split the work")
+        return found
+
+    return replace(task, split=split)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import base64
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from fastapi import APIRouter
 from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import Response
 
+from graphrt.serve.fields import Body, Many, Text, listed, routes
+from graphrt.serve.prompts import Prompted
 from graphrt.serve.replies import Refusal, reply
-from graphrt.serve.service import Body, Many, Service, Text, embedder, listed, public_name
+from graphrt.serve.service import Service, public_name
 from graphrt.tasks.model import Model
 
-router = APIRouter(tags=["OpenAI"])
+router = routes("OpenAI")
 
 
-class EmbeddingRequest(Body):
+class EmbeddingRequest(Prompted, Body):
+    harmless = ("user",)
+    hints: ClassVar = {"inputs": "that is for /embed; here it is input"}
+
     input: Text | Many[Text] | Many[int] | Many[Many[int]]
     encoding_format: Literal["float", "base64"] | None = "float"
     dimensions: int | None = None
@@ -48,7 +52,7 @@ async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
             param="input",
         )
     model = service.choose(body.model, "embed")
-    task = await service.task(model, embedder, True, None, body.dimensions)
+    task = await service.task(model, *service.embedding(model, body, True, body.dimensions))
     done = await service.run(request, model, task, texts)
     vectors = done.results
     if body.encoding_format == "base64":

@@ -10,7 +10,13 @@ from starlette.responses import Response
 
 _TEI_TYPES = {400: "Empty", 424: "Backend", 429: "Overloaded", 500: "Backend"}
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+}
+CLIENT_LEFT = 499
+UNSUPPORTED = "unsupported"  # The type of a pydantic error whose context names a `field`.
 
 
 class Refusal(Exception):
@@ -42,9 +48,15 @@ def reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None
 
 def invalid(errors: Sequence[Any]) -> Refusal:
     """From pydantic's errors. Of a union's many, the one that got furthest says most."""
-    error = max(errors, key=lambda each: len(each["loc"]))
+    error = max(errors, key=lambda each: (each["type"] == UNSUPPORTED, len(each["loc"])))
     if error["type"] == "json_invalid":
         return Refusal(f"the body is not JSON: {error['ctx']['error']}")
     parts = [x for x in error["loc"] if isinstance(x, int) or x.isidentifier()]
-    place = ".".join(str(x) for x in parts if x not in ("body", "str", "int"))
+    names = [quoted(str(x)) for x in parts if x not in ("body", "str", "int")]
+    place = ".".join(names + ([error["ctx"]["field"]] if error["type"] == UNSUPPORTED else []))
     return Refusal(f"{place or 'the body'}: {error['msg']}", param=place.partition(".")[0] or None)
+
+
+def quoted(name: str) -> str:
+    """A client's word, short enough for a message and with no lone surrogates."""
+    return name[:99].encode(errors="backslashreplace").decode()

@@ -174,7 +174,9 @@ class Scheduler:
                 order.waiting.extendleft(Piece(reading, n, sizes[n]) for n in range(1, len(sizes)))
                 self._changed.notify()
         if order.most_tokens and order.tokens > order.most_tokens:
-            raise InputError(f"this route takes {order.most_tokens:,} tokens at most; send fewer")
+            raise InputError(
+                f"this route takes {order.most_tokens:,} tokens at most; split the work"
+            )
         if not sizes:
             self._conclude(reading, split)
         return bool(sizes)
