@@ -67,9 +67,9 @@ class SpanFinder:
         facts = zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True)
         for token, segment, owner in facts:
             if owner is None:
-                runs[len(segments)].append((token, segment * self._pipeline.answers_have_segments))
+                runs[len(segments)].append((token, segment * self._pipeline.has_segments))
             else:
-                segments[owner] = segment * self._pipeline.answers_have_segments
+                segments[owner] = segment * self._pipeline.has_segments
         return Template(runs, list(segments.values()))
 
     def _of_piece(self, text: str, start: int, stop: int) -> Spans:

@@ -17,8 +17,9 @@ _KEY = "tokenizer.ggml."
 _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 2, 3, 4, 5
 _ROLES = {
     "bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding",
-    "cls": "cls", "mask": "mask",
+    "cls": "cls", "mask": "mask", "eot": "eot", "eom": "eom",
 }  # fmt: skip
+_NO_TOKEN = (-1, 2**32 - 1)  # llama.cpp's null, as a signed or an unsigned number.
 _BRACKETED = re.compile(r"\[.+\]|<.+>")
 _WORD_START = "\u2581"
 # Cased vocabularies have capitals in a quarter to a half of their words.
@@ -88,10 +89,11 @@ def _special_tokens(
     # A usual special token that the vocabulary lacks would be given an id past the table.
     settings: dict[str, Any] = {} if {"<mask>", "[MASK]"} & set(tokens) else {"mask_token": None}
     for role, name in _ROLES.items():
-        if (number := keys.get(f"{_KEY}{name}_token_id", int, None)) is not None:
-            if number not in range(len(tokens)):
-                raise keys.refusal(f"{_KEY}{name}_token_id", "the id of one of its tokens")
+        number = keys.get(f"{_KEY}{name}_token_id", int, -1)
+        if number in range(len(tokens)):
             settings[f"{role}_token"] = tokens[number]
+        elif number not in _NO_TOKEN and role != "pad":  # Nothing is ever padded.
+            raise keys.refusal(f"{_KEY}{name}_token_id", "the id of one of its tokens")
     masks = (settings.get("mask_token"), "<mask>") if greedy_mask else ()
     settings["added_tokens_decoder"] = {
         number: {
@@ -121,6 +123,9 @@ def _byte_pairs(keys: Settings, tokens: list[str], settings: dict[str, Any]) -> 
         for role, usual in (("bos", llama), ("eos", False))
         if modern or keys.get(f"{_KEY}add_{role}_token", bool, usual)
     }
+    for role, number in ends.items():
+        if number in _NO_TOKEN:
+            raise keys.refusal(f"{_KEY}{role}_token_id", f"the id of the {role} token that it adds")
     return stages(splitter) | {
         "model": model | {"ignore_merges": llama},
         "normalizer": {"type": "NFC"} if composes else None,
