@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from fixtures import MODELS
+from fixtures.changes import copy_with_changes
 from servers import serving
 from tokenizers import Tokenizer, decoders, models
 
 import graphrt as rt
-from graphrt.formats.generation import GenerationSettings
+from graphrt.formats.generation import INERT, NEUTRAL, GenerationSettings
 from graphrt.serve.limits import MOST_SESSIONS
 from graphrt.serve.stepper import Stepper
 from graphrt.tasks.generation.sampling import Sampler
@@ -23,6 +24,7 @@ from graphrt.tasks.generation.template import render
 
 pytestmark = pytest.mark.xdist_group("generation")
 LLAMA = Path(__file__).parent / "fixtures" / "decoders" / "llama"
+RECORDED = json.loads((LLAMA.parent / "generation.json").read_bytes())
 PROMPT, TURNS = "the cat sat on", ["was it good?", "and the film?"]
 
 
@@ -56,6 +58,134 @@ def test_tokens_are_drawn_as_often_as_they_should_be(usual, options, wanted):
     shares = np.bincount(drawn, minlength=4) / 3000
     np.testing.assert_allclose(shares, wanted, atol=0.03)
     assert ((shares == 0) == (np.array(wanted) == 0)).all()
+
+
+@pytest.mark.parametrize("case", RECORDED["cuts"], ids=lambda case: " ".join(case["settings"]))
+def test_sampling_keeps_the_tokens_that_transformers_does(model, case):
+    sampler = model.generator.complete([0], seed=0, generation_config=case["settings"]).sampler
+    drawn = [sampler.choose(np.float32(RECORDED["logits"]), [0]) for _ in range(1500)]
+    shares = np.bincount(drawn, minlength=8) / 1500
+    np.testing.assert_allclose(shares, case["shares"], atol=0.04)
+    assert ((shares == 0) == (np.array(case["shares"]) == 0)).all()
+
+
+def tokens_of(model, prompt=PROMPT, **options):
+    completion = model.generator.complete(prompt, default_tokens=16, **options)
+    "".join(completion.pieces)
+    return completion.tokens
+
+
+def configured(folder, settings, source=LLAMA, file="generation_config.json"):
+    changes = {"generation_config.json": None} | {file: settings}
+    return rt.load(copy_with_changes(source, folder, changes), precision="f32")
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_generation_settings_give_the_tokens_that_transformers_does(name, tmp_path):
+    plain = rt.load(LLAMA.parent / name, precision="f32")
+    for number, case in enumerate(x for x in RECORDED["texts"] if x["model"] == name):
+        file = ("generation_config.json", "config.json")[number % 2]
+        own = configured(tmp_path / str(number), case["settings"], LLAMA.parent / name, file)
+        settings = own.blueprint.usage.generation
+        # With the programs that are already loaded.
+        own = SimpleNamespace(generator=type(plain.generator)(plain.tasks, settings))
+        assert tokens_of(own, case["prompt"]) == case["tokens"], case
+        found = tokens_of(plain, case["prompt"], generation_config=case["settings"])
+        assert found == case["tokens"], case
+
+
+def test_every_setting_of_transformers_is_accounted_for():
+    known = {*vars(GenerationSettings()), *NEUTRAL, *INERT} - {"chat_template", "others"}
+    assert known == set(RECORDED["fields"])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"num_beams": 4},
+        {"penalty_alpha": 0.6},
+        {"guidance_scale": 1.5},
+        {"token_healing": True},
+        {"max_time": 0.1},
+        {"dola_layers": "high"},
+        {"force_words_ids": [[5]]},
+        {"watermarking_config": {"bias": 2.5}},
+        {"exponential_decay_length_penalty": [2, 1.5]},
+        {"bad_words_ids": [[320]]},
+        {"min_p": "high"},
+        {"repetition_penalty": 0},
+    ],
+    ids=str,
+)
+def test_a_setting_that_is_not_honoured_is_refused_until_overridden(model, tmp_path, setting):
+    (name,), own = setting, configured(tmp_path / "model", setting)
+    with pytest.raises(rt.ModelError, match=f"sets {name} to") as raised:
+        own.generate(PROMPT)
+    remedy = json.loads(str(raised.value).split("give ")[1].split(" as ")[0])
+    assert tokens_of(own, generation_config=remedy) == tokens_of(model)
+    with pytest.raises(rt.InputError, match=f"sets {name} to"):
+        tokens_of(model, generation_config=setting)
+
+
+def test_defaults_in_an_old_config_and_unknown_keys_change_nothing(model, tmp_path):
+    old = {"max_length": 20, "min_length": 0, "num_beams": 1, "typical_p": 1.0, "top_h": 0.4}
+    old |= {"length_penalty": 2.0, "bad_words_ids": None, "presence_penalty": 2, "others": 3}
+    own = configured(tmp_path / "model", old, file="config.json")
+    assert tokens_of(own) == tokens_of(model)
+
+
+def test_settings_survive_converting_and_scoring_needs_none(model, tmp_path):
+    changes = {"generation_config.json": {"num_beams": 2, "bad_words_ids": [[108, 106]]}}
+    rt.convert(copy_with_changes(LLAMA, tmp_path / "model", changes), tmp_path / "m.grt", "f32")
+    own = rt.load(tmp_path / "m.grt", precision="f32")
+    assert own.perplexity(PROMPT) == pytest.approx(model.perplexity(PROMPT))
+    with pytest.raises(rt.ModelError, match="num_beams"):
+        own.chat("hello")
+    wanted = tokens_of(model, generation_config={"bad_words_ids": [[108, 106]]})
+    assert tokens_of(own, generation_config={"num_beams": 1}) == wanted != tokens_of(model)
+
+
+def test_limits_on_length(model, tmp_path):
+    own = configured(tmp_path / "model", {"max_length": 30})
+    assert len(tokens_of(own, [5] * 4)) == 16 and len(tokens_of(own, [5] * 27)) == 3
+    assert len(tokens_of(own, [5] * 40, max_tokens=2)) == 2
+    with pytest.raises(rt.InputError, match="give max_tokens"):
+        tokens_of(own, [5] * 40)
+    assert len(tokens_of(own, generation_config={"max_new_tokens": 40})) == 40
+    assert tokens_of(model, generation_config={"suppress_tokens": np.arange(320)}) == []
+
+
+@pytest.mark.parametrize(
+    ("stop", "wanted"),
+    [
+        ("<s>", "the cat"),
+        ("t<s> s", "the ca"),
+        ("s> sat", "the cat"),
+        ("cat sat", "the "),
+        ("at</s>", "the cat s"),
+        ("t<s>x", "the cat sat"),
+    ],
+)
+def test_a_stop_string_may_hold_special_tokens(model, stop, wanted):
+    ids = model.blueprint.pipeline.backend.encode(
+        "the cat<s> sat</s>", add_special_tokens=False
+    ).ids
+    script = [[[319, *ids[: n + 1]], 99.0] for n in range(len(ids))]
+    completion = model.generator.complete(
+        [319], stop=stop, generation_config={"sequence_bias": script}
+    )
+    assert "".join(completion.pieces) == wanted
+
+
+def test_all_of_a_message_reaches_the_template():
+    template = "{% for m in messages %}{{ m.name }}:{{ m.content }}{{ m.tool_calls }};{% endfor %}"
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [
+        {"role": "user", "name": "Ann", "content": parts},
+        {"role": "assistant", "content": None},
+        {"role": "assistant", "tool_calls": [1]},
+    ]
+    assert render(template, messages, {}) == "Ann:ab;:;:None[1];"
 
 
 def test_a_seed_repeats_on_any_thread(model):
@@ -153,6 +283,11 @@ def test_past_the_context(model):
         (lambda m: m.stream("a", max_tokens=0), "max_tokens"),
         (lambda m: m.chat([{"role": "user"}]), "content of message 0"),
         (lambda m: m.chat([{"role": "tool", "content": ""}]), "no tools"),
+        (lambda m: m.chat([{"role": "user", "content": None}]), "content of message 0"),
+        (lambda m: m.chat([{"role": "user", "content": [{"type": "image"}]}]), "only text"),
+        (lambda m: m.chat([{"role": "assistant", "tool_calls": [{}]}]), "never reads"),
+        (lambda m: m.chat("a", generation_config={"beams": 1}), "no setting 'beams'"),
+        (lambda m: m.chat("a", generation_config="{}"), "must be a dict"),
         (lambda m: m.perplexity(""), "two tokens"),
         (lambda m: m.logits([1], source=[1]), "takes no source"),
         (lambda m: m.embed("a"), "is a decoder"),

@@ -9,16 +9,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-import importlib.resources
 import mmap
 import os
 import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import llvmlite
 import msgpack
@@ -31,6 +29,9 @@ from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array, Varies, is_foreign
 from graphrt.runtime.executable import Image
 from graphrt.runtime.system import cache_home, is_private
+
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
 
 _DEFAULT_LIMIT_MIB = 8192
 _DIGEST, _PREAMBLE = 32, 40
@@ -68,7 +69,11 @@ def _own_code() -> bytes | None:
     if getattr(sys, "frozen", False):
         return None
     with contextlib.suppress(Exception):  # An importer may raise anything.
-        package = importlib.resources.files("graphrt")
+        package: Traversable = Path(__file__).parent.parent
+        if not package.is_dir():
+            from importlib import resources  # Too slow to import at every start.
+
+            package = resources.files("graphrt")
         if any((package / "runtime" / name).is_file() for name in ("cache.py", "cache.pyc")):
             return hashlib.sha256(b"\0".join(_modules(package))).digest()
     return None

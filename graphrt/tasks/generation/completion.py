@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from graphrt.graph.op import Array
+from graphrt.tasks.generation.rules import Rules
 from graphrt.tasks.generation.sampling import Sampler
 from graphrt.tasks.generation.session import Programs, Session
 from graphrt.tasks.generation.spelling import Speller
@@ -25,8 +26,7 @@ class Completion:
     waiting: list[int]  # What has yet to be read.
     sampler: Sampler
     speller: Speller
-    ends: Container[int]
-    most: float
+    rules: Rules
     sinks: bool
     prompt_tokens: int
     tokens: list[int] = field(default_factory=list)
@@ -53,21 +53,30 @@ class Completion:
         self.waiting = self.waiting[_PROMPT_RUN:]
         if self.waiting:
             return ""
-        token = self.sampler.choose(logits, session.tokens)
-        self.tokens.append(token)
-        self.waiting, ended = [token], token in self.ends
-        piece = "" if ended else self.speller.add(token)
-        if ended or self.speller.stopped:
-            self.reason = "stop"
-        elif len(self.tokens) >= self.most:
-            self.reason = "length"
-        elif len(session.tokens) == self.programs.catalogue.max_length and not self.sinks:
-            self.reason = "context"
+        if self.rules.apply(logits, session.tokens, len(self.tokens)):
+            piece = self._write(self.sampler.choose(logits, session.tokens), session.tokens)
+        else:
+            piece, self.reason = "", "stop"
         if self.reason:
             piece += self.speller.finish()
             self.keep(session)
             self._session = None
         self.text += piece
+        return piece
+
+    def _write(self, token: int, earlier: list[int]) -> str:
+        self.tokens.append(token)
+        self.waiting, piece = [token], ""
+        if ended := token in self.rules.ends:
+            self.speller.pass_over(token)
+        else:
+            piece = self.speller.add(token)
+        if ended or self.speller.stopped or self.rules.stops(earlier, token):
+            self.reason = "stop"
+        elif len(self.tokens) >= self.rules.most:
+            self.reason = "length"
+        elif len(earlier) == self.programs.catalogue.max_length and not self.sinks:
+            self.reason = "context"
         return piece
 
 

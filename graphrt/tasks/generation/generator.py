@@ -17,6 +17,8 @@ from graphrt.graph.op import Array
 from graphrt.graph.sources import convert
 from graphrt.tasks.catalogue import Catalogue
 from graphrt.tasks.generation.completion import Completion
+from graphrt.tasks.generation.config import Config
+from graphrt.tasks.generation.rules import Rules
 from graphrt.tasks.generation.sampling import Sampler
 from graphrt.tasks.generation.session import Programs, Session
 from graphrt.tasks.generation.spelling import Speller
@@ -52,12 +54,16 @@ class Generator:
         chat: bool = False,
         default_tokens: int | None = 256,
     ) -> Completion:
-        """Everything is checked now, and nothing is run until the pieces are asked for."""
-        sampler = Sampler(self._usual, temperature, top_p, seed)
-        if generation_config:
-            raise InputError("generation_config cannot be overridden")
-        max_tokens = default_tokens if max_tokens is ... else max_tokens
-        most = math.inf if max_tokens is None else check_count(max_tokens, "max_tokens")
+        """Everything is checked now, and nothing is run until the pieces are asked for.
+
+        Without `max_tokens`, the limit is the model's, or else `default_tokens`.
+        """
+        config = Config(self._blueprint.name, self._usual, generation_config)
+        settings = config.checked(self.programs.vocabulary)
+        sampler = Sampler(settings, temperature, top_p, seed)
+        config.refuse_unsupported(sampler.is_greedy)
+        if max_tokens is not ... and max_tokens is not None:
+            max_tokens = check_count(max_tokens, "max_tokens")
         stops = [stop] if isinstance(stop, str) or not np.iterable(stop) else list(stop)
         if stop is not None and not all(isinstance(x, str) and x for x in stops):
             raise InputError(
@@ -66,7 +72,9 @@ class Generator:
         ids = self._ids(
             self._rendered(prompt) if chat else prompt, not chat, sinks and not self._reads
         )
-        source, read = (ids, [self._start]) if self._reads else (None, ids)
+        source, read = (ids, [settings.decoder_start_token_id or 0]) if self._reads else (None, ids)
+        most = config.limit(len(read), default_tokens) if max_tokens is ... else max_tokens
+        pipeline = self._blueprint.pipeline
         resumes = chat and not source
         return Completion(
             self.programs,
@@ -74,9 +82,8 @@ class Generator:
             keep=self._last_chat.append if resumes else lambda _: None,
             waiting=read,
             sampler=sampler,
-            speller=Speller(self._blueprint.pipeline, [] if chat else read, [*filter(None, stops)]),
-            ends=self._usual.eos_token_id,
-            most=most,
+            speller=Speller(pipeline, [] if chat else read, [*filter(None, stops)]),
+            rules=Rules(settings, pipeline, ids, len(read), most or math.inf),
             sinks=sinks,
             prompt_tokens=len(ids),
         )

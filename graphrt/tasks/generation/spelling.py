@@ -21,15 +21,22 @@ class Speller:
             len(before), _MOST_HELD
         ):
             self._lead = list(before[-len(self._lead) - 1 :])  # Back to its character's first byte.
-        self._held, self.stopped = "", False
+        self._held: list[tuple[str, bool]] = []  # Characters, and whether each is to be shown.
+        self.stopped = False
 
     def add(self, token: int) -> str:
+        if self._stops and not self._decode([token]):  # Such as a special token.
+            self.pass_over(token)
         self._new.append(token)
         text = self._fresh()
         if text.endswith(_UNFINISHED) and len(self._new) < _MOST_HELD:
-            return ""
+            return self._released("", ended=False)
         self._lead, self._new = self._new if text else self._lead, []
         return self._released(text, ended=False)
+
+    def pass_over(self, token: int) -> None:
+        """A token that is not shown may still be part of a stop string."""
+        self._held += [(x, False) for x in self._decode([token], skip_special_tokens=False)]
 
     def finish(self) -> str:
         return "" if self.stopped else self._released(self._fresh(), ended=True)
@@ -39,13 +46,18 @@ class Speller:
         return str(whole.removeprefix(lead) if whole.startswith(lead) else self._decode(self._new))
 
     def _released(self, text: str, ended: bool) -> str:
-        text = self._held + text
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
-        starts = (
-            n for n in range(len(text)) if any(stop.startswith(text[n:]) for stop in self._stops)
-        )
-        cut = len(text) if ended else next(starts, len(text))
-        self._held = text[cut:]
-        return text[:cut]
+        if not self._stops:
+            return text
+        held = self._held + [(x, True) for x in text]
+        found, begun = list[int](), [len(held)]
+        for places in (range(len(held)), [n for n, (_, shown) in enumerate(held) if shown]):
+            text = "".join(held[n][0] for n in places)
+            found += [places[text.index(stop)] for stop in self._stops if stop in text]
+            begun += [
+                place
+                for n, place in enumerate(places)
+                if not ended and any(stop.startswith(text[n:]) for stop in self._stops)
+            ]
+        self.stopped, cut = bool(found), min(found or begun)
+        self._held = held[cut:]
+        return "".join(x for x, shown in held[:cut] if shown)
