@@ -1,10 +1,13 @@
 """The cache may save time, and may never change an answer."""
 
+import importlib.util
 import json
 import os
 import shutil
 import subprocess
 import sys
+import zipfile
+import zipimport
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +133,30 @@ def test_a_changed_graphrt_is_seen(tmp_path):
     source = package / "ops" / "functions.py"
     source.write_text(source.read_text().replace("k.max(0, x))", "k.max(0, x * 2))"))
     assert abs(answer(spawn(cwd=tmp_path))[0] - before).max() > 0.01
+
+
+def test_a_zip_is_known_by_its_modules_and_a_frozen_program_is_not_cached(tmp_path, monkeypatch):
+    def digest(extra):
+        with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
+            for file in (package := Path(rt.__file__).parent).rglob("*.py"):
+                source = file.read_bytes() + extra * (file.name == "functions.py")
+                archive.writestr(str(file.relative_to(package.parent)), source)
+        monkeypatch.setattr(cache, "__file__", str(tmp_path / "app.zip/graphrt/runtime/cache.py"))
+        monkeypatch.setitem(sys.modules, "graphrt", imported_from(tmp_path / "app.zip"))
+        return cache._own_code()
+
+    def imported_from(archive):
+        (importer := zipimport.zipimporter(str(archive))).invalidate_caches()
+        return importlib.util.module_from_spec(importer.find_spec("graphrt"))
+
+    assert digest(b"") == cache._OWN_CODE
+    assert digest(b"\n") not in (None, cache._OWN_CODE)
+    monkeypatch.undo()
+    monkeypatch.setenv("GRAPHRT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(cache, "_OWN_CODE", cache._own_code())
+    np.testing.assert_allclose(embed(), VECTOR, atol=1e-4)
+    assert not cache.entries()
 
 
 def flip(data, position):

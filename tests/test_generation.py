@@ -80,7 +80,7 @@ def configured(folder, settings, source=LLAMA, file="generation_config.json"):
     return rt.load(copy_with_changes(source, folder, changes), precision="f32")
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("t5", marks=pytest.mark.slow)])
 def test_generation_settings_give_the_tokens_that_transformers_does(name, tmp_path):
     plain = rt.load(LLAMA.parent / name, precision="f32")
     for number, case in enumerate(x for x in RECORDED["texts"] if x["model"] == name):
@@ -134,6 +134,7 @@ def test_defaults_in_an_old_config_and_unknown_keys_change_nothing(model, tmp_pa
     assert tokens_of(own) == tokens_of(model)
 
 
+@pytest.mark.slow
 def test_settings_survive_converting_and_scoring_needs_none(model, tmp_path):
     changes = {"generation_config.json": {"num_beams": 2, "bad_words_ids": [[108, 106]]}}
     rt.convert(copy_with_changes(LLAMA, tmp_path / "model", changes), tmp_path / "m.grt", "f32")

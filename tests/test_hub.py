@@ -277,6 +277,13 @@ def test_a_passing_failure_is_retried(hub, monkeypatch, route, mishap):
     assert not hub.mishaps
 
 
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_download_needs_no_stderr(hub, monkeypatch, closed):
+    with Path(os.devnull).open("w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream if closed else None)
+    assert files_in(locate(NAME)) == files_in(MODELS / "sentence-dense")
+
+
 def test_a_user_with_no_home_is_told_what_to_set(monkeypatch):
     for name in ("HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
@@ -325,7 +332,7 @@ def test_local_paths_never_reach_the_hub(hub, monkeypatch):
     for missing in ("./absent", "a/b/c", "nul\0", Path("absent")):
         with pytest.raises(ModelError, match="no folder"):
             locate(missing)
-    for arguments in [("",), (None,), (b"bert",), ("bert", 3)]:
+    for arguments in [("",), (None,), (b"bert",), ("bert", 3), ("bert", "v2")]:
         with pytest.raises(InputError):
             locate(*arguments)
     assert not hub.requests

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from fixtures import MODELS, TEXTS
 
 import graphrt as rt
 from graphrt.runtime import system
+from graphrt.runtime.pool import Crew, Offer, Pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::graphrt.TruncationWarning")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")
@@ -29,6 +31,12 @@ def start(script):
     """
     code = textwrap.dedent(prelude) + textwrap.dedent(script)
     return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content + "\n")
 
 
 def finish(process):
@@ -53,14 +61,92 @@ def finish(process):
             },
             [0.5],
         ),
+        (
+            "4:cpuset:/\n3:cpuacct,cpu:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "200000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}
+            | {"cpuset/cpuset.cpus": "0-7"},
+            [2],
+        ),
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
     ],
 )
 def test_container_quotas_are_read(tmp_path, membership, files, quotas):
-    for name, content in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content + "\n")
+    write(tmp_path, files | {"membership": membership})
     assert list(system.cpu_quotas(tmp_path / "membership", tmp_path)) == quotas
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "free"),
+    [
+        ("", {}, float("inf")),
+        ("0::/", {"memory.max": "max", "info": "MemAvailable:   3 kB\nSwapFree: 1 kB"}, 4096),
+        ("0::/a/b", {"a/memory.max": "900", "a/memory.stat": "anon 200\nfile 500"}, 700),
+        (
+            "4:memory:/",
+            {"memory/memory.limit_in_bytes": "900", "memory/memory.stat": "rss 1\ntotal_rss 300"},
+            600,
+        ),
+    ],
+)
+def test_free_memory_counts_the_host_and_the_container(tmp_path, membership, files, free):
+    write(tmp_path, files | {"membership": membership})
+    assert system.free_memory(tmp_path / "membership", tmp_path, tmp_path / "info") == free
+
+
+class Panic(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Panic, SystemExit, KeyboardInterrupt, MemoryError])
+def test_what_a_helper_raises_reaches_the_caller_and_the_pool_lives_on(kind):
+    pool, both = Pool(), threading.Barrier(2, timeout=60)
+
+    def meet(item, crew):
+        both.wait()
+        if item and threading.current_thread().name == "graphrt":
+            raise kind
+        return item
+
+    with ThreadPoolExecutor(1) as caller:
+        assert isinstance(caller.submit(pool.map, meet, [1, 1], 2).exception(60), kind)
+    assert pool.map(meet, [0, 0], 2) == [0, 0]
+
+
+def test_what_a_helper_raises_while_sharing_a_job_reaches_its_owner():
+    def fail(_):
+        raise Panic
+
+    pool, offer, both = Pool(), Offer(Crew(2), fail), threading.Barrier(2, timeout=60)
+    pool.post(offer)
+    assert sorted(pool.map(lambda *_: both.wait(), [0, 0], 2)) == [0, 1]  # So it has moved on.
+    with pytest.raises(Panic):
+        pool.withdraw(offer)
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, MemoryError])
+def test_a_caller_works_alone_if_no_thread_can_start(monkeypatch, kind):
+    def refuse(_):
+        raise kind
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert Pool().map(lambda item, _: -item, [1, 2, 3], 4) == [-1, -2, -3]
+
+
+@linux
+def test_a_ban_on_executable_memory_gives_one_line():
+    script = """
+        import ctypes, sys
+        if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))):  # PR_SET_MDWE
+            sys.exit(77)
+        from graphrt.cli.main import main
+        main()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script), "embed", "-m", MODELS / "bert"]
+    done = subprocess.run([*command, "-p", "a"], capture_output=True, text=True, input="")
+    if done.returncode == 77:
+        pytest.skip("this kernel cannot ban it")
+    assert done.returncode == 1 and done.stderr.count("\n") == 1
+    assert "MemoryDenyWriteExecute" in done.stderr
 
 
 @pytest.mark.parametrize(("quotas", "threads"), [([], 6), ([8, 2.5], 3), ([0.1], 1)])

@@ -2,6 +2,8 @@
 
 import contextlib
 import glob
+import io
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -33,7 +35,8 @@ class Repository:
             if folder := self._cached():
                 missing, doubtful = self._gaps(folder)
             if not folder or missing or doubtful:
-                return self._download(), True
+                with _somewhere_for_bars():
+                    return self._download(), True
         except Exception as error:
             if not folder or missing or not doubtful:
                 raise ModelError(self._explain(error, folder, missing)) from error
@@ -136,7 +139,7 @@ class Repository:
                 return (
                     f"{name} is neither a folder nor fully cached: {missing[0]} is not in the "
                     f"cache, nor known not to exist, and cannot be downloaded "
-                    f"({one_line(error):.100}); load it once with the network up, "
+                    f"({_cause(error)}); load it once with the network up, "
                     f"or to run what is there, give the folder {folder}"
                 )
             case _ if _status(error) in (401, 403, 404):
@@ -147,12 +150,22 @@ class Repository:
                 )
         return (
             f"{name} is neither a folder nor fully cached, and cannot be downloaded "
-            f"({one_line(error):.200}); check the name and the connection, or give a local folder"
+            f"({_cause(error)}); check the name and the connection, or give a local folder"
         )
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
     return {x.relative_to(folder).as_posix(): x for x in folder.rglob("*") if x.is_file()}
+
+
+def _cause(error: Exception) -> str:
+    is_offline = isinstance(error, errors.OfflineModeIsEnabled)
+    return "HF_HUB_OFFLINE is set" if is_offline else f"{one_line(error):.200}"
+
+
+def _somewhere_for_bars() -> contextlib.AbstractContextManager[object]:
+    is_closed = sys.stderr is None or getattr(sys.stderr, "closed", False)
+    return contextlib.redirect_stderr(io.StringIO()) if is_closed else contextlib.nullcontext()
 
 
 def _status(error: Exception) -> int | None:

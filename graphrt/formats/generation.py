@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from graphrt.formats.settings import Settings, reading
@@ -72,10 +74,12 @@ class GenerationSettings:
         )
 
     @staticmethod
-    def read(config: Settings) -> GenerationSettings:
-        """From the files beside a config.json."""
-        path = config.path.with_name("generation_config.json")
-        own = Settings.read(path) if path.exists() else config  # Where old checkpoints keep them.
+    def read(config: Settings, folders: Sequence[Path] = ()) -> GenerationSettings:
+        """From the files beside a config.json, or from the first of `folders` that has each."""
+        folders = folders or [config.path.parent]
+        paths = (folder / "generation_config.json" for folder in folders)
+        # Old checkpoints keep them in config.json.
+        own = next((Settings.read(path) for path in paths if path.exists()), config)
         ids = {key: config.values.get(key) for key in ("eos_token_id", "decoder_start_token_id")}
         given = {key: value for key, value in own.values.items() if value is not None}
         others = {key: given[key] for key in NEUTRAL if key in given}
@@ -88,7 +92,8 @@ class GenerationSettings:
             others["forced_bos_token_id"] = first
         if ids["decoder_start_token_id"] is None and config.values.get("is_encoder_decoder"):
             ids["decoder_start_token_id"] = first
-        rest = {"chat_template": _chat_template(config), "others": others}
+        templates = (x for x in map(_chat_template, folders) if x is not None)
+        rest = {"chat_template": next(templates, None), "others": others}
         return GenerationSettings.of(Settings(own.path, ids | given | rest))
 
 
@@ -96,8 +101,8 @@ def is_neutral(key: str, value: object) -> bool:
     return value is None or (() if value == [] else value) == NEUTRAL.get(key)
 
 
-def _chat_template(config: Settings) -> object:
-    if (path := config.path.with_name("chat_template.jinja")).exists():
+def _chat_template(folder: Path) -> object:
+    if (path := folder / "chat_template.jinja").exists():
         with reading(path):
             return path.read_text(encoding="utf-8-sig")
     settings = Settings.read(path.with_name("tokenizer_config.json"), optional=True)

@@ -20,8 +20,11 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Path:
         raise InputError(f"the revision must be a branch, tag or commit, not {revision!r:.80}")
     with reading(repr(os.fspath(model))):
         path = Path(model).expanduser()
-        if path.exists():
-            return path.absolute()
+        is_local = path.exists()
+    if is_local and revision not in (None, "main"):
+        raise InputError(f"{model} is a local path, and a revision is only for a hub name")
+    if is_local:
+        return path.absolute()
     if path.suffix.lower() in (".grt", ".gguf", ".bin"):
         raise ModelError(f"there is no file {str(path)!r}")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):

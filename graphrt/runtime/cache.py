@@ -24,7 +24,7 @@ import numpy as np
 
 from graphrt.codegen.abi import ALIGNMENT
 from graphrt.errors import InputError
-from graphrt.files import replacing
+from graphrt.files import remove_abandoned_drafts, replacing
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array, Varies, is_foreign
 from graphrt.runtime.executable import Image
@@ -196,6 +196,7 @@ def label(entry: Entry) -> str:
 
 def shrink(room: int) -> None:
     """Remove the least recently used entries until the rest fit. Open models keep their maps."""
+    remove_abandoned_drafts(folder())
     for entry in entries():
         room -= max(entry.size, 1)
         if room < 0:

@@ -6,7 +6,6 @@ carry whole chunks of a batch, then to share the steps of the chunks that are st
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
@@ -32,6 +31,7 @@ class Crew:
 class Offer:
     crew: Crew
     help: Callable[[int], None]  # Takes the latest serial; returns when nothing is left to start.
+    error: BaseException | None = None  # A helper's, for the owner to raise.
 
 
 class Pool:
@@ -51,7 +51,7 @@ class Pool:
             while self._helpers < offer.crew.threads - 1:
                 try:
                     threading.Thread(target=self._serve, name="graphrt", daemon=True).start()
-                except RuntimeError:  # The system has no more to give; no job needs any.
+                except (RuntimeError, MemoryError):  # The system has no more; no job needs any.
                     break
                 self._helpers += 1
             self._offers.append(offer)
@@ -60,8 +60,11 @@ class Pool:
             return self._serial
 
     def withdraw(self, offer: Offer) -> None:
+        """For its owner, to whom this passes on what a helper raised."""
         with self._changed:
             self._drop(offer)
+        if offer.error:
+            raise offer.error
 
     def _drop(self, offer: Offer) -> None:
         if offer in self._offers:
@@ -77,8 +80,12 @@ class Pool:
                 self._changed.wait()
             offer.crew.seats -= 1
             heard = self._serial
-        with contextlib.suppress(Error):  # No memory for this thread: the owner manages alone.
+        try:
             offer.help(heard)
+        except (Error, MemoryError):  # No memory for this thread: the owner manages alone.
+            pass
+        except BaseException as error:
+            offer.error = error
         with self._changed:
             offer.crew.seats += 1
             self._drop(offer)
@@ -91,11 +98,11 @@ class Pool:
         if threads == 1 or len(items) < 2:
             return [function(item, crew) for item in items]
         results: list[Any] = [None] * len(items)
-        errors: dict[int, Exception] = {}
+        errors: dict[int, BaseException] = {}
         waiting = list(reversed(range(len(items))))
         helping = 0
 
-        def carry() -> None:
+        def carry(caught: type[BaseException]) -> None:
             while not errors:
                 try:
                     index = waiting.pop()
@@ -103,25 +110,28 @@ class Pool:
                     return
                 try:
                     results[index] = function(items[index], crew)
-                except Exception as error:
+                except caught as error:
                     errors[index] = error
 
         def help(_: int) -> None:
             nonlocal helping
             with self._changed:
                 helping += 1
-            carry()
-            with self._changed:
-                helping -= 1
-                self._changed.notify_all()
+            try:
+                carry(BaseException)  # A Rust panic, for one, is no Exception.
+            finally:
+                with self._changed:
+                    helping -= 1
+                    self._changed.notify_all()
 
         offer = Offer(crew, help)
         try:
             self._bell.value = self.post(offer)
-            carry()
+            carry(Exception)
         finally:  # Also on Ctrl-C, which so waits for one chunk at most.
             waiting.clear()
-            self.withdraw(offer)
+            with self._changed:
+                self._drop(offer)
             self._join(crew, lambda: not helping)
         if errors:
             raise errors[min(errors)]
@@ -136,7 +146,8 @@ class Pool:
                         return
                     self._changed.wait()
             offer.help(NO_LINGERING)
-            self.withdraw(offer)
+            with self._changed:
+                self._drop(offer)
 
 
 POOL = Pool()

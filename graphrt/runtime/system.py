@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from graphrt.errors import InputError
 from graphrt.graph.op import Array
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def available_cpus() -> int:
@@ -20,27 +24,56 @@ def available_cpus() -> int:
     return max(1, min([cores or 1, *map(math.ceil, cpu_quotas())]))
 
 
-def cpu_quotas(
-    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
-) -> Iterator[float]:
+def cpu_quotas(membership: Path = _MEMBERSHIP, mount: Path = _CGROUPS) -> Iterator[float]:
     """The quota, in cores, of each control group above this process that has one."""
-    for line in _read(membership).splitlines():
+    for folder in _control_groups("cpu", membership, mount):
+        match _read(
+            folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
+        ).split():
+            case [quota, period] if quota.isdigit():
+                yield int(quota) / int(period)
+
+
+def free_memory(
+    membership: Path = _MEMBERSHIP, mount: Path = _CGROUPS, meminfo: Path = Path("/proc/meminfo")
+) -> float:
+    """The bytes that this process could still touch before the system would kill it."""
+    host = _figures(meminfo)
+    rooms = [(host.get("MemAvailable", math.inf) + host.get("SwapFree", 0)) * 1024]
+    for folder in _control_groups("memory", membership, mount):
+        limit = _read(folder / "memory.max", folder / "memory.limit_in_bytes").strip()
+        if limit.isdigit():
+            used = _figures(folder / "memory.stat")
+            rooms.append(int(limit) - used.get("anon", used.get("total_rss", 0)))
+    return max(min(rooms), 0)
+
+
+def _control_groups(controller: str, membership: Path, mount: Path) -> Iterator[Path]:
+    """The folders of this process's group and of those above it, in cgroup v1 and v2."""
+    for line in _read(membership).strip().splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if not controllers:
+            tops = [mount]
+        elif controller in controllers.split(","):  # Its folder may name them in another order.
+            tops = [x for x in mount.glob(f"*{controller}*") if controller in x.name.split(",")][:1]
+        else:
             continue
         # A container sees its own group at the top, whatever its path on the host.
-        for folder in (path := Path(group.lstrip("/")), *path.parents):
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            match " ".join(_read(mount / controllers / folder / file) for file in files).split():
-                case [quota, period] if quota.isdigit():
-                    yield int(quota) / int(period)
+        path = Path(group.lstrip("/"))
+        yield from (top / folder for top in tops for folder in (path, *path.parents))
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(x) for name, x in re.findall(r"^(\w+):? +(\d+)", _read(path), re.MULTILINE)}
+
+
+def _read(*paths: Path) -> str:
+    """The text of those that can be read."""
+    text = ""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            text += os.fsdecode(path.read_bytes()) + "\n"
+    return text
 
 
 @functools.cache

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
+import mmap
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from graphrt.errors import ModelError
 from graphrt.simd.targets import HOST_ARCH, Target
 
 _serials = itertools.count()
@@ -43,10 +47,25 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
+def _may_make_code() -> bool:
+    """Try what LLVM is about to do with a page, as it aborts the process if that fails."""
+    if sys.platform != "linux":
+        return True
+    with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+        size, rights = ctypes.c_size_t(len(page)), mmap.PROT_READ | mmap.PROT_EXEC
+        return not ctypes.CDLL(None).mprotect(address, size, rights)
+
+
 class Library:
     """Object code, mapped for execution for as long as this object lives."""
 
     def __init__(self, code: bytes, functions: Iterable[str]) -> None:
+        if not _may_make_code():
+            raise ModelError(
+                "this process may not make memory executable, which compiled code needs; allow it "
+                "(in systemd, MemoryDenyWriteExecute=no), or use a library from graphrt export"
+            )
         builder = llvm.JITLibraryBuilder().add_object_img(code)
         for function in functions:
             builder.export_symbol(function)
