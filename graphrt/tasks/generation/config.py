@@ -32,7 +32,7 @@ class Config:
             key: x.tolist() if hasattr(x, "tolist") else x for key, x in (overrides or {}).items()
         }
         for key in self._own:
-            if key not in _DEFAULTS and key not in NEUTRAL and key not in INERT:
+            if not any(key in known for known in (_DEFAULTS, NEUTRAL, INERT, usual.others)):
                 raise InputError(f"generation_config has no setting {key!r:.80}")
         self._values = {key: getattr(usual, key) for key in _DEFAULTS} | usual.others
         for key, value in self._own.items():
