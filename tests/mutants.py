@@ -31,19 +31,23 @@ from guarded import run_guarded
 from random_graphs import RandomGraph
 
 import graphrt as rt
-from graphrt.codegen.kernels import structure
+from graphrt.codegen import driver
+from graphrt.codegen.kernels import Compiled, define_kernel, structure
 from graphrt.formats import grt
+from graphrt.ops.stored import leaves
 from graphrt.runtime import compiler
+from graphrt.simd.machine import Library
+from graphrt.simd.module import Module
+from graphrt.tasks.blueprint import Blueprint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MOST_ADDRESSES, MOST_RESIDENT, MOST_CPU_SECONDS, MOST_SECONDS = 4 << 30, 1 << 30, 30, 600
 TEXTS = ["the cat", "", "Café 中文 " + "a " * 99, "a" * 40]
 ORIGINALS = {  # The first of each are enough for a short run.
     "grt": [
-        ("released/version-1.grt", None), ("decoders/llama", "q8_0"), ("decoders/t5", "f16"),
-        ("families/modernbert.fill_mask", "bf16"), ("families/deberta-v3.tag", "f32"),
-        ("decoders/v3-fp8", "f8e5m2"), ("families/roberta.answer", "q4_1"),
-        ("models/cross-encoder", "f16"), ("models/sentence-prompts", "f32"),
+        "gguf/bert-q4_0.gguf", "decoders/llama", "decoders/t5", "families/modernbert.fill_mask",
+        "families/deberta-v3.tag", "gguf/v3.gguf", "gguf/qwen2.gguf", "families/roberta.answer",
+        "models/cross-encoder", "models/sentence-prompts", "gguf/xlm-roberta.gguf",
     ],
     "graph": range(60),
     "gguf": [
@@ -61,15 +65,25 @@ ORIGINALS = {  # The first of each are enough for a short run.
 }  # fmt: skip
 
 
+def write_grt(blueprint, path):
+    """With the weights as they are stored. `rt.convert` would spend seconds on measuring them."""
+    with path.open("wb") as file:
+        writer = grt.Writer(file)
+        numbers = {
+            x: writer.add(stored.label, dtype, x.shape, [stored.array])
+            for x, (stored, dtype) in leaves(blueprint.graph).items()
+        }
+        writer.finish(blueprint.header(numbers))
+
+
 @functools.cache
 def original(reader, index, folder):
     """What to open, the file to damage, its bytes, and how to damage them."""
     choice, path = ORIGINALS[reader][index], folder / f"{index}.{reader}"
     file = path
     if reader == "grt":
-        source, kind = choice
-        rt.convert(FIXTURES / source, path, kind) if kind else shutil.copy(FIXTURES / source, path)
-        shutil.copy(path, intact := path.with_suffix(".intact"))
+        write_grt(Blueprint.open(FIXTURES / choice), intact := path.with_suffix(".intact"))
+        shutil.copy(intact, path)
         mutate = functools.partial(mutations.grt, tensors=grt.read(intact).tensors)
     elif reader == "graph":
         RandomGraph(choice).graph.save(path)
@@ -89,8 +103,23 @@ def original(reader, index, folder):
 
 
 def remember_code():
-    """Most mutants have the kernels of an earlier one, and LLVM would take nearly all the time."""
-    generate, known = compiler.generate, {}
+    """LLVM would take nearly all the time, though a mutant has few kernels that are new.
+
+    So each kernel is compiled once, by itself, and programs call it by its address.
+    """
+    generate, known, kernels = compiler.generate, {}, {}
+
+    def linked_kernel(module, name, group, lengths):
+        if (key := (structure(group), *lengths)) not in kernels:
+            own = Module(module.target)
+            scratch = define_kernel(own, "kernel", group, lengths, public=True).scratch_bytes
+            kernels[key] = Library(own.object_code(), ["kernel"]), scratch
+        library, scratch = kernels[key]
+
+        def call(k, *arguments):
+            k.call_address(k.index(library.address("kernel")), *arguments)
+
+        return Compiled(module.define(name, ["i64*", "i64*", "i64*", "u8*", "i64"], call), scratch)
 
     def remembered(plan, lengths, target):
         steps = tuple((structure(step.group), *step.slots) for step in plan.steps)
@@ -100,7 +129,7 @@ def remember_code():
             known[key] = SimpleNamespace(object_code=functools.cache(module.object_code)), scratch
         return known[key]
 
-    compiler.generate = remembered
+    compiler.generate, driver.define_kernel = remembered, linked_kernel
 
 
 def fenced(graph, batch, precision="f32"):

@@ -144,6 +144,8 @@ BAD = {
     "4294967297, which does not fit": {"ids": [1, 2**32 + 1]},
     "must hold i32, not float64": {"ids": [1.5, 2]},
     "must hold f32": {"weights": [["a"], ["b"]]},
+    "300, which does not fit in f32": {"weights": [[1], [1e300]]},
+    "masked elements": {"weights": np.ma.array([[1], [2]], mask=[[0], [1]])},
     "not an array": {"weights": [[1], [2, 3]]},
     r"shape \[3, 1\] but must be \[n, 1\] with n = 2": {"weights": [[1]] * 3},
     r"shape \[2\]": {"weights": [1, 2]},
@@ -246,3 +248,36 @@ def test_text_and_networkx_forms():
     network = g.to_networkx()
     assert list(network.edges(keys=True)) == [(0, 1, 0), (0, 1, 1), (1, 2, 0)]
     assert [op for _, op in network.nodes(data="op")] == ["input", "mul", "norm"]
+
+
+def test_attributes_take_effect_or_are_refused():
+    program, g = rt.compile(lookup(), threads=1), lookup()
+    program.threads = 3
+    assert program.threads == 3
+    for holder, name, value in [
+        (program, "threads", 0),
+        (program, "precision", "int8"),
+        (g, "precision", "int8"),
+        (g.outputs["y"], "shape", (4,)),
+        (g.outputs["y"], "dtype", "i32"),
+        (g.outputs["y"], "name", "z"),
+    ]:
+        with pytest.raises((rt.Error, AttributeError), match=name):
+            setattr(holder, name, value)
+
+
+def test_nothing_that_is_given_to_a_graph_is_dropped():
+    g, other = rt.Graph(), rt.Graph()
+    x = g.input("x", ["n"])
+    for message, attempt in {
+        "must be 1, not 2": lambda: ops.gelu(x, x),
+        "must be 2, not 3": lambda: ops.add(x, x, x),
+        "another graph's state": lambda: g.update(other.state("s", ["n"]), x),
+        "does not fit in f32": lambda: g.constant("c", [1e300]),
+        "no input 'idz'": lambda: rt.compile(lookup(), samples=[GOOD | {"idz": [1]}]),
+        "none of the samples": lambda: rt.compile(
+            lookup(), "int8", samples=[{"ids": [], "weights": np.zeros((0, 1))}]
+        ),
+    }.items():
+        with pytest.raises(rt.Error, match=message):
+            attempt()

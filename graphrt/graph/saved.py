@@ -131,7 +131,7 @@ def check_proportion(graph: Graph, spare: int, ratio: int, length: int) -> None:
     given = sum(magnitude(product(x.shape)) for x in nodes if type(x.op) is Input)
     if sum(sizes[x.shape] for x in nodes) > spare + ratio * (sum(stored.values()) + given):
         largest = max(nodes, key=lambda x: sizes[x.shape])
-        raise ValueError(f"its {largest.op.name}, {largest.type}, is too large for its weights")
+        raise ValueError(f"its {largest.op.name} is too large for its weights: {largest.type}")
 
 
 def _numbered(tensors: Sequence[Tensor], number: int) -> Tensor:
