@@ -15,7 +15,7 @@ from graphrt.errors import Error, InputError
 from graphrt.files import new_folder
 from graphrt.runtime.system import available_cpus
 from graphrt.tables.batch import Batch, import_parquet, match_columns, no_such_columns
-from graphrt.tables.writing import arrow_columns, free_name
+from graphrt.tables.writing import free_name, with_results
 from graphrt.tasks.jobs import JOBS, items_of
 from graphrt.tasks.model import Model, load
 
@@ -41,10 +41,15 @@ class Apply:
         self._job, self._query, self._options = JOBS[task], query, options
         usual = self._job.columns[query is not None :]
         self._columns = [columns] if isinstance(columns, str) else columns or usual
+        most = len(self._job.columns) if task in ("tag", "rerank", "answer") else 2
+        if not self._columns or not len(usual) <= len(self._columns) <= most - (query is not None):
+            given = f"the columns {list(self._columns)}" + " and a query" * (query is not None)
+            raise InputError(f"{task} cannot take {given}; it reads {list(self._job.columns)}")
         self.model = model if isinstance(model, Model) else load(model)
         if threads := _assigned_cpus():
+            old = self.model
             self.model = Model(
-                self.model.blueprint, self.model.precision, threads, self.model.max_length
+                old.blueprint, old.precision, threads, old.max_length, old.loader.locks
             )
 
     def __call__(self, rows: Any) -> Any:
@@ -55,10 +60,8 @@ class Apply:
         for number, row in enumerate(table.select(list(dict.fromkeys(names))).to_pylist(), 1):
             batch.add(number, row, names)
         results = self._job.compute(self.model, items_of(batch, self._query), **self._options)
-        own = {
-            free_name(name, results, table.column_names): table[name] for name in table.column_names
-        }
-        return arrow.table(own | arrow_columns(results, self._job.example(self.model)))
+        own = {name: free_name(name, results, table.column_names) for name in table.column_names}
+        return with_results(table, own, results, self._job.example(self.model), [table.schema])
 
 
 def _assigned_cpus() -> int | None:
@@ -69,22 +72,23 @@ def _assigned_cpus() -> int | None:
 
 
 def run(
-    model: Model, arguments: dict[str, Any], source: Path, output: Path, cpus: int, batch_size: int
+    model: Model,
+    arguments: dict[str, Any],
+    sources: Sequence[Path],
+    output: Path,
+    cpus: int,
+    batch_size: int,
 ) -> None:
     """From Parquet to a new folder of it, on the cluster at RAY_ADDRESS or else on this machine."""
     arrow = import_parquet()
     import pyarrow.dataset
 
-    try:
-        files = pyarrow.dataset.dataset(source, partitioning="hive")
-        first, count = files.head(1), files.count_rows()
-    except (arrow.ArrowException, OSError) as error:
-        raise InputError(f"cannot read {source} as Parquet: {error}") from None
+    files, count, first = _survey(arrow, sources)
     # This finds most faults before a cluster starts, and fills the cache for the actors here.
     sample = Apply(model, **arguments)(first)
     with new_folder(output) as draft:
         if count:
-            _map(model, arguments, source, draft, cpus, batch_size, count)
+            _map(model, arguments, files, draft, cpus, batch_size, count)
         else:
             arrow.parquet.write_table(sample, draft / "empty.parquet")
         if (written := pyarrow.dataset.dataset(draft).count_rows()) != count:
@@ -93,10 +97,31 @@ def run(
             )
 
 
+def _survey(arrow: Any, sources: Sequence[Path]) -> tuple[list[str], int, Any]:
+    """All the files, in order, the number of their rows, and a table of the first."""
+    import pyarrow.dataset
+
+    columns, files, count, first = set[tuple[frozenset[str], ...]](), list[str](), 0, None
+    for source in sources:
+        try:
+            dataset = pyarrow.dataset.dataset(source.absolute(), partitioning="hive")
+            for part in dataset.get_fragments():
+                files.append(part.path)
+                columns.add(
+                    tuple(frozenset(x.names) for x in (part.physical_schema, dataset.schema))
+                )
+                if len(columns) > 1:  # Ray would keep only the first file's.
+                    raise InputError(f"--ray needs {part.path} to have the columns of {files[0]}")
+            first, count = first or dataset.head(1), count + dataset.count_rows()
+        except (arrow.ArrowException, OSError) as error:
+            raise InputError(f"cannot read {source} as Parquet: {error}") from None
+    return files, count, first
+
+
 def _map(
     model: Model,
     arguments: dict[str, Any],
-    source: Path,
+    files: list[str],
     output: Path,
     cpus: int,
     batch_size: int,
@@ -110,7 +135,7 @@ def _map(
             raise InputError(f"the cluster has no {cpus} CPUs on one node, and one more to spare")
         ray.data.DataContext.get_current().execution_options.preserve_order = True
         size = min(batch_size, -(-count // actors))  # Whole blocks go to actors.
-        rows = ray.data.read_parquet(str(source.absolute()))
+        rows = ray.data.read_parquet(files, file_extensions=None)  # Or it would skip .pq.
         rows.repartition(target_num_rows_per_block=size).map_batches(
             Apply,
             fn_constructor_args=(model,),

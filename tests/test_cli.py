@@ -2,10 +2,14 @@ import io
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
+import click
 import numpy as np
 import pytest
 from fixtures import MODELS, reference
+
+from graphrt.cli.main import graphrt
 
 CLASSIFIER = reference("distilbert-classifier")
 PLAIN = [n for n, text in enumerate(CLASSIFIER.texts) if text.isprintable() and 0 < len(text) < 45]
@@ -107,3 +111,46 @@ def test_the_readme_example():
         "This movie is absolutely fantastic!",
     ]
     assert subprocess.check_output(command, text=True) == "POSITIVE 0.9999\n"
+
+
+def test_the_version_is_the_librarys(run):
+    assert run("--version") == (0, f"graphrt, version {version('graphrt')}\n", "")
+
+
+def single_valued_options():
+    for name, command in graphrt.commands.items():
+        for option in command.params:
+            if isinstance(option, click.Option) and not option.multiple:
+                if option.secondary_opts:
+                    yield name, option.opts[0], option.secondary_opts[0]
+                elif not option.is_flag:
+                    yield name, option.opts[0], "1", option.opts[-1], "2"
+
+
+def test_no_option_of_any_command_drops_a_value(run):
+    cases = list(single_valued_options())
+    assert {name for name, *_ in cases} >= {"embed", "serve", "finetune", "graph", "export"}
+    for arguments in cases:
+        status, _, errors = run(*arguments)
+        assert status == 2 and arguments[1] in errors, arguments
+        assert "takes one value" in errors or "not both" in errors
+    assert run("classify", *MODEL, *MODEL, "-p", "-m", "--json", "--json")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "option"),
+    [
+        ("embed -p a --input-format csv", "--input-format"),
+        ("embed -p a --column b", "--column"),
+        ("graph -p a", "--prompt"),
+        ("graph --why --kernel list", "--kernel"),
+        ("graph --kernel list --stage tidy", "--stage"),
+        ("profile --column b", "--column"),
+        ("check --input-format csv", "--input-format"),
+        ("info --lock", "--lock"),
+        ("convert -o a.grt --precision int8", "--precision"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(run, arguments, option):
+    status, _, errors = run(*arguments.split(), "-m", CLASSIFIER.model)
+    assert status == 2 and errors.startswith(f"graphrt: {option} has no effect")

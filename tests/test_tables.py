@@ -10,6 +10,7 @@ import time
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -19,6 +20,8 @@ from test_tasks import ANSWERS, FAMILIES, RESULTS
 WANTED = reference("bert")
 EMBED = ["embed", "-m", WANTED.model, "--precision", "f32"]
 CLASSIFY = ["classify", "-m", MODELS / "bert-classifier", "--precision", "f32"]
+RERANK = ["rerank", "-m", MODELS / "cross-encoder", "--precision", "f32", "-q", "the cat"]
+GENERATE = ["generate", "-m", MODELS.with_name("decoders") / "llama", "--precision", "f32", "-n", 1]
 PICKS = [0, 3, 8, 1]  # One has a comma and one a line break; the last is empty.
 ROWS = [{"id": str(n), "text": WANTED.texts[n]} for n in PICKS]
 VECTORS = WANTED.embeddings[PICKS]
@@ -245,7 +248,7 @@ def test_an_interrupted_run_leaves_the_old_file_and_no_other(tmp_path, stop):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdin.write(b"the cat\n")
         process.stdin.flush()
-        while process.poll() is None and not any(x.stat().st_size for x in tmp_path.glob(".out*")):
+        while process.poll() is None and not any(x.stat().st_size for x in tmp_path.glob(".*/*")):
             time.sleep(0.05)
         process.send_signal(stop)
         assert process.wait() == 130
@@ -276,3 +279,151 @@ def test_values_that_an_output_cannot_hold(run):
     assert output.startswith('{"text": "NaN", "x": [null, null, "NaN"], ')
     for rows in (b'{"text": "a", "x": {}}', b'{"text": "a", "x": 1.5}\n{"text": "a", "x": true}'):
         assert "do not fit in Parquet" in run(*given, "-o", "out.parquet", stdin=rows)[2]
+
+
+def test_several_files_are_read_in_order_each_in_its_format(run, tmp_path):
+    (tmp_path / "a.txt").write_text("one\ntwo")
+    (tmp_path / "b.csv").write_text("id,text\n7,three\n")
+    schema = pa.schema([("text", "large_string"), pa.field("n", "int8", nullable=False)])
+    pq.write_table(pa.table([["four"], [4]], schema=schema), tmp_path / "c.parquet")
+    files = ["-f", "a.txt", "-f", "b.csv", "-f", "-", "-f", "c.parquet"]
+    assert not run(*CLASSIFY, *files, "-o", "out.parquet", stdin=b"piped")[0]
+    written = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert written["text"] == ["one", "two", "three", "piped", "four"]
+    assert (written["id"], written["n"]) == ([None, None, "7", None, None], [None] * 4 + [4])
+    assert "is the input" in run(*CLASSIFY, *files, "-o", "b.csv")[2]
+    rows = records(run(*GENERATE, "-f", "a.txt", "-f", "b.csv", "--json")[1])
+    assert [row["text"] for row in rows] == ["one\ntwo", "three"]
+
+
+@pytest.mark.parametrize(
+    ("content", "form"),
+    [
+        ('\ufeff\n{"text": "a"}\n{"text": "b"}\n', "jsonl"),
+        ('{"body": "a"}', "jsonl"),
+        ('[\n  {\n    "text": "a"\n  }\n]', "jsonl"),
+        (table(), "csv"),
+        (table(";", quoting=csv.QUOTE_ALL), "csv"),
+        (table("\t"), "tsv"),
+        ("id,text\n", "csv"),
+        ("text\nthe cat\n", "csv"),
+        (",Review Text,Stars\n0,Fine,3\n1,Dull,1\n", "csv"),
+        ('review,sentiment\n"Fine, I think.",good\n', "csv"),
+        ("id, text\n1, the cat\n", "csv"),
+    ],
+)
+def test_a_piped_table_is_not_taken_for_text(run, content, form):
+    for command in (CLASSIFY, GENERATE):
+        status, output, errors = run(*command, stdin=content.encode())
+        assert (status, output) == (1, "") and f"give --input-format {form}," in errors
+    assert not run(*CLASSIFY, "--input-format", "lines", stdin=content.encode())[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Well, yes, it was fine\nNo, no, it was not\n",
+        "Call, text, or write\nRed, green, and blue\n",
+        "call,text,write\nany time you like\n",
+        "red,green,blue\ncat,dog,fish\n",
+        "It costs 1,000\nIt weighs 2,500\nIt holds 3,250\n",
+        "About 1,000\nAbout 2,500\n",
+        "{name} is here, {too}\n",
+        '{"unfinished": is not JSON}\n',
+        "{}\n[1]\n",
+        "text\n",
+        "text\nimage\nsound\n",
+        "Good morning\tBonjour\nThank you\tMerci\n",
+        'First things\n{"text": "later"}\n',
+    ],
+)
+def test_prose_with_commas_or_braces_is_text(run, content):
+    _, output, errors = run(*CLASSIFY, "--json", stdin=content.encode())
+    assert [row["text"] for row in records(output)] == content.splitlines() and not errors
+
+
+def test_a_ranked_text_leads_back_to_its_line(run, tmp_path):
+    lines = ["", "a", "", " ", "the cat", "", "b", "", "sat"]
+    (tmp_path / "a.txt").write_text("".join(f"{line}\n" for line in lines[:6]))
+    (tmp_path / "b.jsonl").write_text('"b"\n\n"sat"')
+    output = run(*RERANK, "-f", "a.txt", "-f", "b.jsonl", "--batch-size", 1)[1]
+    found = {int(n): text for _, n, text in (line.split("\t") for line in output.splitlines())}
+    assert found == {n: line for n, line in enumerate(lines) if line.strip()}
+
+
+@pytest.mark.parametrize("source", ["in.csv", "in.parquet", "-"])
+def test_a_table_with_no_rows_keeps_its_columns(run, tmp_path, source):
+    (tmp_path / "in.csv").write_text("id,text\n")
+    schema = pa.schema({"id": "int8" if source == "in.parquet" else "string", "text": "string"})
+    pq.write_table(schema.empty_table(), tmp_path / "in.parquet")
+    given = ["-f", source, *["--input-format", "csv"] * (source == "-")]
+    for command, results in [
+        (EMBED, ["embedding"]),
+        (RERANK, ["index", "score"]),
+        (GENERATE, ["completion", "prompt_tokens", "tokens", "reason"]),
+    ]:
+        for output in ("out.csv", "out.parquet"):
+            assert not run(*command, *given, "-o", output, stdin=b"id,text\n")[0]
+        names = ["id", "text", *results]
+        assert list(csv.reader((tmp_path / "out.csv").read_text().splitlines())) == [names]
+        written = pq.read_table(tmp_path / "out.parquet")
+        assert written.column_names == names and written.select([0, 1]) == schema.empty_table()
+
+
+def frame(index):
+    columns = {
+        "text": ["the cat", "a", "sat on"],
+        "big": pd.array([2**53 + 1, None, 0], "Int64"),
+        "score": pd.array([None, 1, 2], "UInt8"),
+        "flag": pd.array([True, None, False], "boolean"),
+        "kind": pd.Categorical(["b", "a", "b"], ["b", "a"], ordered=True),
+        "when": pd.date_range("2020-01-01", periods=3, tz="Europe/Paris"),
+        "month": pd.period_range("2020-01", periods=3, freq="M"),
+    }
+    return pd.DataFrame(columns).set_axis(index)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(3),
+        pd.RangeIndex(7, -5, -4),
+        pd.RangeIndex(1, 4, name="id"),
+        pd.Index([7, 3, 5]),
+        pd.Index(["x", "y", "z"], name="index"),
+        pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", 1)], names=["group", None]),
+    ],
+)
+def test_pandas_reads_back_its_index_and_types(run, tmp_path, index):
+    def check(command, *files, order=lambda found: slice(None)):
+        assert not run(*command, *files, "-o", "out.parquet", "--batch-size", 2)[0]
+        found = pd.read_parquet(tmp_path / "out.parquet")
+        wanted = given.iloc[order(found)].rename(columns={"score": "input_score"})
+        pd.testing.assert_frame_equal(found.iloc[:, : len(given.columns)], wanted)
+        assert found["score"].dtype == float and found.attrs == {"source": "a survey"}
+
+    (given := frame(index)).attrs["source"] = "a survey"
+    for name, part in {"all": given, "head": given.iloc[:2], "tail": given.iloc[2:]}.items():
+        part.to_parquet(tmp_path / f"{name}.parquet")
+    check(CLASSIFY, "-f", "all.parquet")
+    check(CLASSIFY, "-f", "head.parquet", "-f", "tail.parquet")
+    check([*RERANK, "--top-k", 2], "-f", "all.parquet", order=lambda found: list(found["index"]))
+
+
+def test_an_index_with_a_name_is_a_column_and_numbered_columns_still_read(run, tmp_path):
+    pd.DataFrame({0: ["a", "b"]}, pd.RangeIndex(5, 7, name="id")).to_parquet(tmp_path / "in.pq")
+    command = [*EMBED, "-f", "in.pq", "--column", 0]
+    assert [row["id"] for row in records(run(*command, "--json")[1])] == [5, 6]
+    run(*command, "-o", "out.pq")
+    assert list(pd.read_parquet(tmp_path / "out.pq")) == ["0", "embedding"]
+
+
+def test_notes_that_would_hide_the_results_are_not_carried(run, tmp_path):
+    notes = {
+        b"licence": b"MIT",
+        b"org.apache.spark.sql.parquet.row.metadata": b"{}",
+        b"pandas": b"[",
+    }
+    pq.write_table(pa.table({"text": ["a"]}, metadata=notes), tmp_path / "in.parquet")
+    run(*EMBED, "-f", "in.parquet", "-o", "out.parquet")
+    assert pq.read_schema(tmp_path / "out.parquet").metadata == {b"licence": b"MIT"}

@@ -44,10 +44,8 @@ class Work:
 def run(
     job: Work, texts: Texts, open_model: Opener, output: Path | None, as_json: bool, on_ray: bool
 ) -> None:
-    if on_ray:
-        if texts.file is None or output is None or is_stdout(output) or as_json:
-            raise click.UsageError("--ray takes Parquet from -f, and writes Parquet to -o")
-        texts.format = texts.format or ("parquet" if texts.file.is_dir() else None)
+    if on_ray and (not texts.files or is_stdout(output) or as_json):
+        raise click.UsageError("--ray takes Parquet from -f, and writes Parquet to -o")
     columns = JOBS[job.task].columns[job.first is not None :]
     texts.choose(*columns, counts=(1, 2) if job.pairs else (), hint="-q")
     if on_ray and output:
@@ -61,56 +59,62 @@ def _run_on_ray(job: Work, texts: Texts, open_model: Opener, output: Path) -> No
     from graphrt.ray import run
 
     check_suffix(output, ".parquet", ".pq")
-    if texts.format != "parquet" or texts.file is None:
-        raise click.UsageError(f"--ray reads Parquet, and {texts.file} is not")
+    if others := [source.name for source in texts.sources() if source.format != "parquet"]:
+        raise click.UsageError(f"--ray reads Parquet, and {others[0]} is not")
     if output.exists():
         raise click.UsageError(f"{output} exists; --ray writes a new folder")
     arguments = {"task": job.task, "columns": texts.columns, "query": job.first, **job.options}
     cpus = open_model.options["threads"] or 1
-    run(open_model(), arguments, texts.file, output, cpus, texts.batch_size)
+    run(open_model(), arguments, texts.files, output, cpus, texts.batch_size)
 
 
 def _run_here(
     job: Work, texts: Texts, open_model: Opener, output: Path | None, kind: type[Writer]
 ) -> None:
     with ExitStack() as stack:
-        file = stack.enter_context(opened(output))
-        if texts.rereadable:  # A fault near the top should not wait for a download.
-            next(texts.batches(), None)
+        file = stack.enter_context(opened(output, kind.seeks))
+        next(texts.batches(ahead=True), None)  # A fault near the top should wait for no download.
         model = open_model()
         writer = kind(file, job.adds | JOBS[job.task].example(model), texts.note)
         stack.callback(writer.finish)  # After a failure, that only lets go of the draft.
         if isinstance(writer, TextWriter):
             writer.show = job.show
         # Reading is far quicker than the model, so a bad row is found before any work is lost.
-        total = _survey(job, model, texts, writer) if texts.rereadable else None
-        for batch, results in job.arrange(_computed(job, model, texts, total, file.isatty())):
-            if total is None:
-                writer.expect(batch)
+        total = _survey(job, model, texts, writer)
+        for batch, results in job.arrange(_computed(job, model, texts, writer, total)):
             writer.write(batch, results)
 
 
-def _survey(job: Work, model: Model, texts: Texts, writer: Writer) -> int:
+def _survey(job: Work, model: Model, texts: Texts, writer: Writer) -> int | None:
+    """The number of rows, unless some come from a pipe."""
     total = 0
-    for batch in texts.batches():
+    for batch in texts.batches(ahead=True):
         writer.expect(batch)
         total += len(batch.rows)
         for index, row in enumerate(batch.texts):
             if job.doubts and job.doubts(model, row):
                 with placing(single := batch.only(index)):
                     job.compute(model, single)
-    return total
+    return total if texts.rereadable else None
 
 
-def _computed(job: Work, model: Model, texts: Texts, total: int | None, scrolls: bool) -> Done:
+def _computed(job: Work, model: Model, texts: Texts, writer: Writer, total: int | None) -> Done:
     done = cut = 0
     empty, first_empty = 0, ""
-    with progress("rows", scrolls) as report:
+    with progress("rows", writer.file.isatty()) as report:
         for batch in texts.batches():
+            if total is None:
+                writer.expect(batch)
+            if not batch.rows:
+                continue
             with warnings.catch_warnings(record=True) as caught, placing(batch):
                 warnings.simplefilter("always", TruncationWarning)
                 results = job.compute(model, batch)
-            cut += sum(x.message.cut for x in caught if isinstance(x.message, TruncationWarning))
+            for warning in caught:
+                if isinstance(warning.message, TruncationWarning):
+                    cut += warning.message.cut
+                else:
+                    texts.note(str(warning.message))
             if blanks := [n for n, row in enumerate(batch.texts) if not all(map(str.strip, row))]:
                 empty, first_empty = empty + len(blanks), first_empty or batch.place(blanks[0])
             yield batch, results

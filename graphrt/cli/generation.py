@@ -14,11 +14,19 @@ from typing import Any
 
 import click
 
-from graphrt.cli.options import Command, Opener, json_option, opened, output_option, with_model
+from graphrt.cli.options import (
+    Command,
+    Opener,
+    json_option,
+    opened,
+    output_option,
+    refuse_given,
+    with_model,
+)
 from graphrt.cli.rows import choose_writer
-from graphrt.cli.texts import Texts, with_texts
+from graphrt.cli.texts import READING_OPTIONS, Texts, with_texts
 from graphrt.errors import InputError
-from graphrt.progress import progress
+from graphrt.progress import note, progress
 from graphrt.tables.batch import Batch
 from graphrt.tables.reading import PLAIN
 from graphrt.tables.writing import TextWriter, Writer
@@ -33,56 +41,63 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
 _sinks_option = click.option(
     "--sinks", is_flag=True, help="Go on past the context, forgetting its middle."
 )
+_settings_option = click.option(
+    "--generation-config",
+    type=json.loads,
+    metavar="JSON",
+    help='Settings in place of the model\'s, such as {"num_beams": 1}.',
+)
 
 
 def _writer(command: Command) -> click.Command:
     options: list[Callable[[Any], Any]] = [
         with_model(_DEFAULT),
-        with_texts(),
+        with_texts(batch_size=1),
         output_option,
         json_option,
         click.option(
             "-n",
             "--max-tokens",
             type=click.IntRange(0),
-            default=256,
-            show_default=True,
-            help="0 for no limit.",
+            callback=lambda _, __, count: ... if count is None else count or None,
+            help="0 for no limit.  [default: the model's, or 256]",
         ),
         click.option("--temperature", type=float, help="0 is greedy.  [default: the model's]"),
         click.option("--top-p", type=float, help="[default: the model's]"),
         click.option("--seed", type=int, help="Makes sampling repeatable."),
         click.option("--stop", multiple=True, help="End before this text. May be repeated."),
         _sinks_option,
+        _settings_option,
     ]
     for option in reversed(options):
         command = option(command)
     return click.command()(command)
 
 
-def _each(texts: Texts, plain: str) -> Iterator[Batch]:
-    """Batches of one row. `plain` is how to read a file that is not a table."""
-    given = texts.format
+def _choose(texts: Texts, plain: str) -> None:
+    texts.plain = plain
     texts.choose("text")
-    if texts.file and not given and texts.format == "lines":
-        texts.format = plain
-    texts.batch_size = 1
-    return _rows(texts)
 
 
-def _rows(texts: Texts) -> Iterator[Batch]:
-    return (batch.only(index) for batch in texts.batches() for index in range(len(batch.rows)))
+def _rows(texts: Texts, writer: Writer | None = None) -> Iterator[Batch]:
+    """Batches of one row. The `writer` learns of their columns."""
+    for batch in texts.batches():
+        if writer:
+            writer.expect(batch)
+        yield from map(batch.only, range(len(batch.rows)))
+
+
+def _has_many(texts: Texts) -> bool:
+    return len(texts.files) > 1 or any(source.format not in PLAIN for source in texts.sources())
 
 
 @contextmanager
 def _about(row: Batch, texts: Texts) -> Iterator[str]:
-    """Gives the row's text, and names the row in errors if it is one of a table."""
+    """Gives the row's text, and names the row in errors if it is one of many."""
     try:
         yield row.texts[0][0]
     except InputError as error:
-        raise InputError(
-            f"{row.place(0)}: {error}" if texts.format not in PLAIN else str(error)
-        ) from None
+        raise InputError(f"{row.place(0)}: {error}" if _has_many(texts) else str(error)) from None
 
 
 @contextmanager
@@ -93,18 +108,19 @@ def _replies(texts: Texts, output: Path | None, as_json: bool) -> Iterator[Write
         if isinstance(writer, TextWriter):
             writer.show = lambda _: ""  # The text has been streamed; only its line end is left.
         try:
-            for batch in texts.batches() if texts.file and texts.rereadable else ():
+            for batch in texts.batches(ahead=True):
                 writer.expect(batch)  # So a bad row is found before any work is lost.
             yield writer
+            if not writer.started:
+                texts.note("there are no texts")
+                writer.write(Batch(""), {name: [] for name in _EXAMPLE})
         finally:
             writer.finish()
 
 
-def _write(
-    model: Model, prompt: Any, row: Batch, writer: Writer, max_tokens: int, **options: Any
-) -> str:
+def _write(model: Model, prompt: Any, row: Batch, writer: Writer, **options: Any) -> str:
     """Plain text is written as it comes."""
-    completion = model.generator.complete(prompt, max_tokens or None, **options)
+    completion = model.generator.complete(prompt, **options)
     programs = model.generator.programs
     _ = programs.next, programs.once and programs.reading  # Compiling is not to be timed.
     began, first, file = time.perf_counter(), 0.0, writer.file
@@ -116,22 +132,19 @@ def _write(
     _record(completion, row, writer)
     rate = (len(completion.tokens) - 1) / (time.perf_counter() - first)
     full = "; the context is full, and --sinks would go on" * (completion.reason == "context")
-    click.echo(
-        f"graphrt: {completion.prompt_tokens:,} tokens read in {first - began:.2f} s, "
-        f"{len(completion.tokens):,} written at {rate:,.1f} a second{full}",
-        err=True,
+    note(
+        f"{completion.prompt_tokens:,} tokens read in {first - began:.2f} s, "
+        f"{len(completion.tokens):,} written at {rate:,.1f} a second{full}"
     )
     return completion.text
 
 
-def _write_table(
-    model: Model, texts: Texts, writer: Writer, max_tokens: int, **options: Any
-) -> None:
+def _write_table(model: Model, texts: Texts, writer: Writer, **options: Any) -> None:
     """Nobody is waiting for one row, so they share each pass over the weights."""
 
     def begin(row: Batch) -> Completion:
         with _about(row, texts) as prompt:
-            return model.generator.complete(prompt, max_tokens or None, **options)
+            return model.generator.complete(prompt, **options)
 
     model.generator.complete([0], **options)  # A bad option is no row's fault.
     total = sum(1 for _ in map(begin, _rows(texts)))  # A bad prompt should cost no work.
@@ -147,7 +160,6 @@ def _write_table(
 
 def _record(completion: Completion, row: Batch, writer: Writer) -> None:
     facts = completion.text, completion.prompt_tokens, len(completion.tokens), completion.reason
-    writer.expect(row)
     writer.write(row, {name: [fact] for name, fact in zip(_EXAMPLE, facts, strict=True)})
 
 
@@ -156,13 +168,13 @@ def generate(
     open_model: Opener, texts: Texts, output: Path | None, as_json: bool, **options: Any
 ) -> None:
     """Continue each prompt. A file that is not a table is one prompt."""
-    rows = _each(texts, "document")
+    _choose(texts, "document")
     with _replies(texts, output, as_json) as writer:
         model = open_model()
-        if texts.format not in PLAIN and texts.rereadable and not isinstance(writer, TextWriter):
+        if _has_many(texts) and texts.rereadable and not isinstance(writer, TextWriter):
             _write_table(model, texts, writer, **options)
             return
-        for row in rows:
+        for row in _rows(texts, writer):
             with _about(row, texts) as prompt:
                 _write(model, prompt, row, writer, **options)
 
@@ -179,34 +191,38 @@ def chat(
 ) -> None:
     """Hold a conversation. Each -p, or each line, is a turn."""
     typed = not texts.given and sys.stdin.isatty()
-    rows = _typed() if typed else _each(texts, "lines")
+    if typed:
+        refuse_given(READING_OPTIONS, "on turns that are typed")
+    else:
+        _choose(texts, "lines")
     messages = [] if system is None else [{"role": "system", "content": system}]
     with _replies(texts, output, as_json) as writer:
         model = open_model()
-        for row in rows:
+        for row in _typed(writer) if typed else _rows(texts, writer):
             asked = [*messages, {"role": "user", "content": row.texts[0][0]}]
             try:
                 reply = _write(model, asked, row, writer, chat=True, **options)
             except InputError as error:
                 if not typed:
                     raise
-                click.echo(f"graphrt: {error}", err=True)  # The conversation is not lost.
+                note(str(error))  # The conversation is not lost.
             else:
                 messages = [*asked, {"role": "assistant", "content": reply}]
 
 
-def _typed() -> Iterator[Batch]:
+def _typed(writer: Writer) -> Iterator[Batch]:
     while True:
         click.echo("> ", nl=False, err=True)
         if not (line := sys.stdin.readline()):
             return
         if turn := line.strip():
-            yield Batch("turn {}", [1], [{"text": turn}], [(turn,)])
+            writer.expect(row := Batch("turn {}", [1], [{"text": turn}], [(turn,)]))
+            yield row
 
 
 @click.command()
 @with_model(_DEFAULT)
-@with_texts()
+@with_texts(batch_size=1)
 @json_option
 @click.option("--source", help="What the encoder reads, for a model such as T5.")
 @_sinks_option
@@ -214,8 +230,9 @@ def perplexity(
     open_model: Opener, texts: Texts, as_json: bool, source: str | None, sinks: bool
 ) -> None:
     """Measure how surprised a decoder is by each text. A file that is not a table is one text."""
-    given, model = _each(texts, "document"), open_model()
-    for row in given:
+    _choose(texts, "document")
+    model = open_model()
+    for row in _rows(texts):
         with _about(row, texts) as text:
             (count, runs), total, done = model.generator.surprises(text, source, sinks), 0.0, 0
         with progress("tokens") as report:
@@ -235,6 +252,7 @@ def perplexity(
 @click.option("-l", "--position", type=click.IntRange(0), help="The line.  [default: random]")
 @click.option("-n", "--max-tokens", type=click.IntRange(1), default=12, show_default=True)
 @click.option("--seed", type=int, help="Fixes the key and its position.")
+@_settings_option
 def passkey(
     open_model: Opener,
     as_json: bool,
@@ -242,6 +260,7 @@ def passkey(
     position: int | None,
     max_tokens: int,
     seed: int | None,
+    generation_config: Any,
 ) -> None:
     """Hide a number in filler text, and see whether a decoder finds it."""
     model = open_model()
@@ -249,7 +268,9 @@ def passkey(
         bare, one = (len(model.tasks.tokenizer.whole(puzzle(n, 0, 0).prompt)) for n in (0, 1))
         lines = min(max(model.max_length - bare - max_tokens - 8, 0) // (one - bare), 250)
     key, position, prompt = puzzle(lines, position, seed)
-    completion = model.generator.complete(prompt, max_tokens, temperature=0)
+    completion = model.generator.complete(
+        prompt, max_tokens, temperature=0, generation_config=generation_config
+    )
     answer = "".join(completion.pieces)
     facts = {"found": str(key) in answer, "key": key, "answer": answer, "position": position}
     facts |= {"lines": lines, "prompt_tokens": completion.prompt_tokens}

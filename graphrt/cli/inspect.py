@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING
 import click
 
 from graphrt.cli.options import (
+    OUTPUT_FILE,
     Opener,
     check_suffix,
     json_option,
     output_option,
+    refuse_given,
     with_model,
     write_text,
 )
-from graphrt.cli.texts import Texts, with_texts
+from graphrt.cli.texts import READING_OPTIONS, Texts, with_texts
 from graphrt.drawing.boxes import printable
 from graphrt.explain import FORMATS, inspect
 from graphrt.graph.graph import Graph
@@ -32,7 +34,7 @@ _FOR_ENCODERS = ("width", "labels", "pooling", "normalize")
 
 
 @click.command()
-@with_model()
+@with_model(unused=("lock",))
 @json_option
 def info(open_model: Opener, as_json: bool) -> None:
     """Describe a model, and how it would run here."""
@@ -77,7 +79,7 @@ _FORMATS = FORMATS | {".ll": "llvm", ".s": "asm"}
 
 
 @click.command()
-@with_model()
+@with_model(unused=("lock",))
 @with_texts("built-in text")
 @output_option
 @entry_option
@@ -112,6 +114,12 @@ def graph(
         raise click.UsageError(f"this cannot be written as {form}")
     if form in ("llvm", "asm") and not kernel:
         raise click.UsageError("say which kernel with --kernel; `--kernel list` names them")
+    if form != "html":
+        refuse_given(("prompts", "files", *READING_OPTIONS), "except on the times in an HTML page")
+    if why:
+        refuse_given(("kernel",), "with --why")
+    if (why or kernel) and stage != "scheduled":
+        refuse_given(("stage",), f"with {'--why' if why else '--kernel'}")
 
     inspection = _inspect(open_model, entry)
     if stage not in ("list", *inspection.stages):
@@ -137,13 +145,14 @@ def _inspect(open_model: Opener, entry: str | None) -> Inspection:
     name, options = open_model.name, open_model.options
     if not name.lower().endswith(".msgpack"):
         return inspect(open_model(), entry)
+    refuse_given(("revision", "max_length", "lowercase"), "on a saved graph")
     if options["builder"]:
         run_builder_file(options["builder"])
     return inspect(Graph.load(name), entry, **{k: options[k] for k in ("precision", "threads")})
 
 
 @click.command()
-@with_model()
+@with_model(unused=("lock",))
 @with_texts("built-in text")
 @entry_option
 @json_option
@@ -152,7 +161,7 @@ def _inspect(open_model: Opener, entry: str | None) -> Inspection:
     "--trace",
     "--output",
     "output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=OUTPUT_FILE,
     help="Also write a Chrome trace, for Perfetto, to this .json file.",
 )
 def profile(
@@ -176,7 +185,7 @@ def profile(
 
 
 @click.command()
-@with_model()
+@with_model(unused=("lock",))
 @with_texts("built-in text")
 @entry_option
 @click.option("--tolerance", type=float, help="The relative error allowed at every node.")

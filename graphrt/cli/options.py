@@ -6,7 +6,7 @@ import functools
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import click
 
-from graphrt.files import replacing
+from graphrt.files import own_descriptor, replacing, writing
 from graphrt.formats.sentence import POOLING_MODES
 from graphrt.passes.precision import PRECISIONS
 from graphrt.tables.reading import BY_SUFFIX, UNREAD
@@ -25,9 +25,8 @@ _FORMAT_SUFFIXES = {*BY_SUFFIX, *UNREAD, ".npz", ".html", ".dot", ".svg", ".png"
 _MODEL_HELP = "A hub name, a folder, or a .grt, GGUF or ggml file."
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Write JSON Lines.")
-output_option = click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write to this file."
-)
+OUTPUT_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
+output_option = click.option("-o", "--output", type=OUTPUT_FILE, help="Write to this file.")
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,13 @@ class Opener:
         return load(self.name, **self.options)
 
 
-def with_model(default: str | None = None, many: bool = False) -> Callable[[Command], Command]:
+def with_model(
+    default: str | None = None, many: bool = False, unused: Sequence[str] = ()
+) -> Callable[[Command], Command]:
     """Adds the options of `load`, and hands the command `open_model`, which applies them.
 
-    If -m may be given `many` times, it hands the command `open_models`.
+    If -m may be given `many` times, it hands the command `open_models`. The `unused` options
+    would do nothing in this command.
     """
     choice: dict[str, Any] = {"default": default, "show_default": True} if default else {}
     choice |= {"multiple": many, "help": _MODEL_HELP + " May be repeated." * many}
@@ -57,6 +59,7 @@ def with_model(default: str | None = None, many: bool = False) -> Callable[[Comm
             type=click.Choice(PRECISIONS),
             default="auto",
             show_default=True,
+            hidden="precision" in unused,
             help="Of products. auto is int16 on x86; int8 is faster, and less faithful.",
         )
         @click.option("-t", "--threads", type=int, help="[default: the cores available]")
@@ -67,7 +70,9 @@ def with_model(default: str | None = None, many: bool = False) -> Callable[[Comm
             type=int,
             help="In tokens: where texts are cut, or a decoder's context.",
         )
-        @click.option("--lock", is_flag=True, help="Pin the weights in RAM.")
+        @click.option(
+            "--lock", is_flag=True, hidden="lock" in unused, help="Pin the weights in RAM."
+        )
         @click.option("--builder", metavar="FILE.py", help="Run this file, to define the model.")
         @click.option(
             "--lowercase/--no-lowercase",
@@ -85,6 +90,7 @@ def with_model(default: str | None = None, many: bool = False) -> Callable[[Comm
                 "lowercase",
                 "lock",
             )
+            refuse_given(unused, f"on `{click.get_current_context().info_name}`")
             loading = {keyword: options.pop(keyword) for keyword in keywords}
             if many:
                 return command(open_models=[Opener(each, loading) for each in model], **options)
@@ -114,6 +120,16 @@ def with_embedding_options(command: Command) -> Command:
     return run
 
 
+def refuse_given(names: Sequence[str], where: str) -> None:
+    """If the user gave any of these parameters, say that it has no effect `where`."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name in names and source is click.core.ParameterSource.COMMANDLINE:
+            long = next(name for name in option.opts if name.startswith("--"))
+            raise click.UsageError(f"{long} has no effect {where}; leave it out")
+
+
 def check_output(output: Path | None, source: str | Path | None) -> None:
     """A `source` of "-" is standard input."""
     if output and not output.parent.is_dir():
@@ -124,7 +140,7 @@ def check_output(output: Path | None, source: str | Path | None) -> None:
 
 
 def is_stdout(output: Path | None) -> bool:
-    return str(output or "-") in ("-", "/dev/stdout", "/dev/fd/1")
+    return output is None or str(output) == "-" or own_descriptor(output) == 1
 
 
 def _regular_file(file: Any) -> tuple[int, int] | None:
@@ -144,13 +160,16 @@ def check_suffix(output: Path | None, *written: str) -> None:
 
 
 @contextmanager
-def opened(output: Path | None) -> Iterator[IO[bytes]]:
-    if output is None or is_stdout(output):
+def opened(output: Path | None, seekable: bool = False) -> Iterator[IO[bytes]]:
+    if output and seekable:
+        with replacing(output) as draft, draft.open("wb") as file:
+            yield file
+    elif output is None or is_stdout(output):
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
     else:
-        with replacing(output) as draft, draft.open("wb") as file:
-            yield file
+        with writing(output) as stream:
+            yield stream
 
 
 def write_text(output: Path | None, text: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from graphrt import shipping
-from graphrt.cli.options import Opener, json_option, with_embedding_options, with_model
+from graphrt.cli.options import OUTPUT_FILE, Opener, json_option, with_embedding_options, with_model
 from graphrt.exporting import DEFAULT_NAME
 from graphrt.progress import progress
 from graphrt.shipping.types import TYPES
@@ -17,11 +17,8 @@ from graphrt.simd.targets import TARGETS
 
 
 @click.command()
-@with_model()
-@click.option(
-    "-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path),
-    help="The .grt file to write.",
-)  # fmt: skip
+@with_model(unused=("precision", "lock"))
+@click.option("-o", "--output", required=True, type=OUTPUT_FILE, help="The .grt file to write.")
 @click.option(
     "--type", "kind", type=click.Choice(TYPES, case_sensitive=False), default="f16",
     show_default=True, help="Of the weights.",
@@ -47,7 +44,7 @@ def convert(open_model: Opener, output: Path, kind: str, as_json: bool) -> None:
 
 
 @click.command()
-@with_model()
+@with_model(unused=("lock",))
 @click.option(
     "-o", "--output", "folder", required=True, type=click.Path(file_okay=False, path_type=Path),
     help="The folder to write into.",

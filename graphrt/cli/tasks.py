@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -65,26 +66,27 @@ def rerank(texts: Texts, query: str | None, top_k: int | None, **rest: Any) -> N
     """Score documents for a query with a cross-encoder.
 
     Without -q, it scores each row's query and text columns. Then, and with --ray, the rows keep
-    their order.
+    their order. `index` counts the input's rows from 0, blank ones too.
     """
     if top_k and (query is None or rest["on_ray"]):
         raise click.UsageError("--top-k needs a query, from -q, and does not go with --ray")
 
     def numbered(done: Done) -> Done:
-        count = 0
-        for batch, results in done:
-            yield batch, {"index": range(count, count := count + len(batch.rows)), **results}
+        return ((batch, {"index": batch.indices, **results}) for batch, results in done)
 
     def best_first(done: Done) -> Done:
-        rows = ((b, results, n) for b, results in numbered(done) for n in range(len(b.rows)))
-        singles = ((b.only(n), {name: [r[name][n]] for name in r}) for b, r, n in rows)
-        best = heapq.nlargest(top_k or 2**62, singles, key=lambda single: single[1]["score"][0])
-        names = ("index", "score")
-        yield Batch.joined([b for b, _ in best]), {n: [r[n][0] for _, r in best] for n in names}
+        singles = ((b.only(n), score) for b, r in done for n, score in enumerate(r["score"]))
+        best = heapq.nlargest(top_k or 2**62, singles, key=lambda single: single[1])
+        for _, alike in itertools.groupby(best, key=lambda single: single[0].schema):
+            rows, scores = zip(*alike, strict=True)
+            yield (batch := Batch.joined(rows)), {"index": batch.indices, "score": list(scores)}
+        if not best:
+            yield Batch(""), {"index": [], "score": []}
 
     def show(row: Row) -> str:
         return f"{row['score']:.4f}\t{row['index']}\t{printable(row['texts'][-1])}"
 
+    texts.sorted = query is not None
     arrange = numbered if query is None else best_first
     bulk.run(Work("rerank", show, first=query, arrange=arrange, adds={"index": 0}), texts, **rest)
 

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import json
+import subprocess
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from graphrt.drawing.boxes import Box, printable
+from graphrt.errors import Error
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 _POINTS_PER_INCH = 72
 _LONGEST_LINE = 2000  # Graphviz refuses a string of more than 16 KiB.
+_LAY_OUT = """
+import sys
+sys.path[:] = sys.argv[1:]
+import pygraphviz
+sys.stdout.buffer.write(pygraphviz.AGraph(string=sys.stdin.read()).draw(format="json0", prog="dot"))
+"""
 
 
 def dot(boxes: Sequence[Box]) -> str:
@@ -32,16 +41,15 @@ def lay_out(
 
     Graphviz sees only numbers: no user's text, and so no need of fonts.
     """
-    import pygraphviz
-
-    graph = pygraphviz.AGraph(directed=True, ranksep=0.28, nodesep=0.3, nslimit=20)
-    graph.node_attr.update(shape="box", fixedsize=True, label="")
-    for number, (width, height) in sizes.items():
-        graph.add_node(number, width=width / _POINTS_PER_INCH, height=height / _POINTS_PER_INCH)
-    graph.add_edges_from(arrows, arrowsize=0.6)
+    lines = ["ranksep=0.28", "nodesep=0.3", "nslimit=20", "edge [arrowsize=0.6]"]
+    lines.append('node [shape=box, fixedsize=true, label=""]')
+    for number, size in sizes.items():
+        across, down = (points / _POINTS_PER_INCH for points in size)
+        lines.append(f"{number} [width={across:f}, height={down:f}]")
+    lines += [f"{tail} -> {head}" for tail, head in arrows]
     for number, members in enumerate(frames):
-        graph.add_subgraph(list(members), name=f"cluster{number}", margin=40)
-    placed = json.loads(graph.draw(format="json0", prog="dot"))
+        lines.append(f"subgraph cluster{number} {{margin=40; {' '.join(map(str, members))}}}")
+    placed = _run_graphviz(f"strict digraph {{{'; '.join(lines)}}}")
     _, _, width, height = _numbers(placed["bb"])
     objects = {each["name"]: each for each in placed.get("objects", ())}
     names = {each["_gvid"]: name for name, each in objects.items()}
@@ -68,6 +76,18 @@ def lay_out(
         "frames": [frame(number) for number in range(len(frames))],
         "arrows": [arrow(edge) for edge in placed.get("edges", ())],
     }
+
+
+def _run_graphviz(source: str) -> Any:
+    """In a process of its own, since Graphviz may take minutes and cannot be interrupted."""
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise Error("laying out a page needs a Python interpreter; write .dot instead")
+    command = [sys.executable, "-P", "-c", _LAY_OUT, *map(str, sys.path)]
+    done = subprocess.run(command, input=source.encode(), capture_output=True)
+    if done.returncode:
+        *_, why = f"status {done.returncode}", *done.stderr.decode(errors="replace").splitlines()
+        raise Error(f"Graphviz could not lay the page out ({why}); write .dot or text instead")
+    return json.loads(done.stdout)
 
 
 def _numbers(text: str) -> list[float]:

@@ -18,6 +18,9 @@ class Batch:
     rows: list[Row] = field(default_factory=list)
     texts: list[tuple[str, ...]] = field(default_factory=list)  # Of the chosen columns.
     arrow: Any = None  # The same rows with their own types, if they came from Parquet.
+    header: Sequence[str] = ()  # A table's columns, which it has even with no rows.
+    # Each row's place among all that were read, from 0. Blank rows count.
+    indices: list[int] = field(default_factory=list)
 
     def add(self, number: int, row: Row, columns: Sequence[str]) -> None:
         self.numbers.append(number)
@@ -35,18 +38,24 @@ class Batch:
 
     def only(self, index: int) -> Batch:
         arrow = None if self.arrow is None else self.arrow.slice(index, 1)
-        return Batch(
-            self.unit, [self.numbers[index]], [self.rows[index]], [self.texts[index]], arrow
-        )
+        one = slice(index, index + 1)
+        numbers, rows, texts = self.numbers[one], self.rows[one], self.texts[one]
+        return Batch(self.unit, numbers, rows, texts, arrow, self.header, self.indices[one])
+
+    @property
+    def schema(self) -> Any:
+        return None if self.arrow is None else self.arrow.schema
 
     @staticmethod
     def joined(batches: Sequence[Batch]) -> Batch:
-        whole = Batch(batches[0].unit if batches else "")
+        """Of batches that have one schema."""
+        whole = Batch(batches[0].unit)
         for batch in batches:
             whole.numbers += batch.numbers
             whole.rows += batch.rows
             whole.texts += batch.texts
-        if batches and batches[0].arrow is not None:
+            whole.indices += batch.indices
+        if batches[0].arrow is not None:
             whole.arrow = import_parquet().Table.from_batches([batch.arrow for batch in batches])
         return whole
 

@@ -16,9 +16,14 @@ _DELIMITERS, _NO_DELIMITER = ",;\t|", "\udfff"
 
 
 def read_rows(
-    lines: Iterator[str], name: str, wanted: Sequence[str], form: str, note: Callable[[str], None]
+    lines: Iterator[str],
+    name: str,
+    wanted: Sequence[str],
+    form: str,
+    note: Callable[[str], None],
+    header: list[str],
 ) -> Iterator[tuple[int, Row]]:
-    """`form` is "csv", "tsv" or "tabs". A blank row is an empty dict."""
+    """`form` is "csv", "tsv" or "tabs". A blank row is an empty dict. This fills `header`."""
     csv.field_size_limit(LONGEST_CELL)
     top, skipped, delimiter = _find_header(
         lines, name, wanted, "\t" if form == "tabs" else _DELIMITERS
@@ -28,12 +33,11 @@ def read_rows(
     dialect: dict[str, Any] = {"quoting": csv.QUOTE_NONE} if form == "tabs" else {}
     rest = itertools.chain(top[skipped:], lines)
     reader = csv.reader(rest, delimiter=delimiter, strict=True, **dialect)
-    header: list[str] = []
     number = skipped + 1
     try:
         for cells in reader:
             if not header:
-                header = _names(_trimmed(cells), name)
+                header += _names(_trimmed(cells), name)
             elif (filled := _trimmed(cells)) or (cells == [""] and len(header) == 1):
                 _check(cells, filled, header, f"line {number} of {name}")
                 # Many programs write TSV with no quoting, and two quotes would join their rows.

@@ -7,7 +7,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -15,6 +15,7 @@ import numpy as np
 import orjson
 
 from graphrt.errors import InputError
+from graphrt.tables import metadata
 from graphrt.tables.batch import Batch, Row, import_parquet
 
 # By name, a column with an entry for each row. Vectors are one array.
@@ -26,6 +27,8 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 class Writer:
     """`example` is a row of results with no empty lists, which shows their names and types."""
 
+    seeks = False  # Whether it goes back over what it wrote, which a stream does not allow.
+
     def __init__(self, file: IO[bytes], example: Row, note: Callable[[str], None]) -> None:
         self.file, self.example, self.note = file, example, note
         self.columns: dict[str, str] = {}  # The input's, and what each is called here.
@@ -35,11 +38,16 @@ class Writer:
     def expect(self, batch: Batch) -> None:
         """Learn of a batch's columns. This comes before writing it, or before writing any."""
         for index, row in enumerate(batch.rows):
-            for name in row if not row.keys() <= self.columns.keys() else ():
-                if name not in self.columns:
-                    self.columns[name] = self._admit(name, row, batch.place(index))
+            if not row.keys() <= self.columns.keys():
+                self._learn(row, batch.place(index))
+        self._learn(batch.header, batch.place(0) if batch.rows else "a header")
 
-    def _admit(self, name: str, row: Row, place: str) -> str:
+    def _learn(self, names: Collection[str], place: str) -> None:
+        for name in names:
+            if name not in self.columns:
+                self.columns[name] = self._admit(name, names, place)
+
+    def _admit(self, name: str, row: Collection[str], place: str) -> str:
         free = free_name(name, self._taken, row)
         self._taken.add(free)
         if free != name:
@@ -67,7 +75,7 @@ class Writer:
 
 
 class FixedColumns(Writer):
-    def _admit(self, name: str, row: Row, place: str) -> str:
+    def _admit(self, name: str, row: Collection[str], place: str) -> str:
         if self.started:
             raise InputError(
                 f"{place} has a new field {name!r}, after the columns were written; "
@@ -120,7 +128,7 @@ class TsvWriter(CsvWriter):
 class ArrayWriter(Writer):
     """A .npy file. Its header has room for the number of rows to grow."""
 
-    shape = (0, 0)
+    seeks, shape = True, (0, 0)
 
     def expect(self, batch: Batch) -> None:
         pass
@@ -143,13 +151,21 @@ class ParquetWriter(FixedColumns):
         super().__init__(file, example, note)
         self._arrow = import_parquet()
         self._schema = self._arrow.schema([])
+        self._sources: list[Any] = []  # The schemas of the Parquet that was read.
         self._writer: Any = None
 
     def expect(self, batch: Batch) -> None:
         super().expect(batch)
+        if (source := batch.schema) is not None:
+            self._learn(source.names, "a file")
+            if not any(source.equals(each, check_metadata=True) for each in self._sources):
+                self._sources.append(source)
         with self._fitting(batch):
             schemas = [self._schema, self._table(batch).schema]
             schema = self._arrow.unify_schemas(schemas, promote_options="permissive")
+            for index, field in enumerate(schema if len(self._schema) else ()):
+                if not all(field.name in each.names for each in schemas):
+                    schema = schema.set(index, field.with_nullable(True))
             if self.started and schema != self._schema:
                 raise ValueError("a column's type changed after it was written")
         self._schema = schema
@@ -158,8 +174,7 @@ class ParquetWriter(FixedColumns):
         arrow = self._arrow
         with self._fitting(batch):
             table = self._table(batch, self._schema)
-            columns = {self.columns[name]: table[name] for name in table.column_names}
-            table = arrow.table(columns | arrow_columns(results, self.example))
+            table = with_results(table, self.columns, results, self.example, self._sources)
             self._writer = self._writer or arrow.parquet.ParquetWriter(self.file, table.schema)
             self._writer.write_table(table)
 
@@ -168,13 +183,27 @@ class ParquetWriter(FixedColumns):
             self._writer.close()
 
     def _table(self, batch: Batch, schema: Any = None) -> Any:
+        """With `schema`, the columns that the batch lacks are null."""
+        arrow = self._arrow
         if batch.arrow is not None:
-            return self._arrow.table(batch.arrow)
-        columns = {name: [row.get(name) for row in batch.rows] for name in self.columns}
-        for name, cells in columns.items():
-            if {bool, float} <= set(map(type, cells)):  # Arrow would make 1.0 of true.
-                raise ValueError(f"{name!r} has both numbers and booleans")
-        return self._arrow.table(columns, schema)
+            table = arrow.table(batch.arrow)
+        elif batch.header:
+            strings = arrow.schema(dict.fromkeys(batch.header, "string"))
+            table = arrow.Table.from_pylist(batch.rows, strings)
+        else:
+            columns = {name: [row.get(name) for row in batch.rows] for name in self.columns}
+            for name, cells in columns.items():
+                if {bool, float} <= set(map(type, cells)):  # Arrow would make 1.0 of true.
+                    raise ValueError(f"{name!r} has both numbers and booleans")
+            return arrow.table(columns, schema)
+        if schema is None or table.schema == schema:
+            return table
+        present = set(table.column_names)
+        arrays = [
+            table[x.name].cast(x.type) if x.name in present else arrow.nulls(len(table), x.type)
+            for x in schema
+        ]
+        return arrow.Table.from_arrays(arrays, schema=schema)
 
     @contextmanager
     def _fitting(self, batch: Batch) -> Iterator[None]:
@@ -206,14 +235,22 @@ def free_name(name: str, taken: Container[str], neighbours: Container[str]) -> s
     return free
 
 
-def arrow_columns(results: Results, example: Row) -> dict[str, Any]:
+def with_results(
+    table: Any, names: Mapping[str, str], results: Results, example: Row, sources: Sequence[Any]
+) -> Any:
+    """An Arrow table under new `names`, then the results, with the notes of `sources`' schemas."""
     arrow = import_parquet()
-    return {
-        name: arrow.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-        if isinstance(values, np.ndarray)
-        else arrow.array(values, arrow.array([example[name]]).type)
-        for name, values in results.items()
-    }
+    fields, arrays = [x.with_name(names[x.name]) for x in table.schema], table.columns
+    for name, values in results.items():
+        arrays.append(
+            arrow.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+            if isinstance(values, np.ndarray)
+            else arrow.array(values, arrow.array([example[name]]).type)
+        )
+        fields.append(arrow.field(name, arrays[-1].type))
+    schema = arrow.schema(fields)
+    notes = metadata.carried(sources, schema, names)
+    return arrow.Table.from_arrays(arrays, schema=schema.with_metadata(notes) if notes else schema)
 
 
 def as_json(value: Any) -> str:
