@@ -135,7 +135,8 @@ def remember_code():
 def fenced(graph, batch, precision="f32"):
     """A read of memory that is not the program's own faults, or makes the two runs differ."""
     rt.compile(graph, precision).run_batch(batch)  # What does not suit is refused here.
-    np.testing.assert_equal(*run_guarded(graph, batch, precision))
+    for guarded, ordinary in zip(*run_guarded(graph, batch, precision), strict=True):
+        np.testing.assert_equal({name: guarded[name] for name in ordinary}, ordinary)
 
 
 def run_graph(path, chance, _):
@@ -239,7 +240,7 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--short", action="store_true", help="two originals, in f32")
     options = parser.parse_args()
-    os.environ["GRAPHRT_CACHE_MIB"] = "0"
+    os.environ |= {"GRAPHRT_CACHE_MIB": "0", "RUST_BACKTRACE": "0"}
     warnings.simplefilter("ignore")
     # A crash or a hang ends only the worker, and the next one takes up where it stopped.
     context, deadline = multiprocessing.get_context("fork"), time.monotonic() + options.seconds

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import math
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +12,7 @@ import numpy as np
 from graphrt.codegen.abi import ALIGNMENT
 from graphrt.errors import InputError
 from graphrt.graph.op import Array
-from graphrt.runtime.system import around_fork
+from graphrt.runtime.system import around_fork, free_memory
 
 _LARGEST_KEPT = 256 << 20  # One huge input should not pin its memory for good.
 _LARGEST_UNCHECKED = 64 << 20  # Asking the system what is free would slow a smaller job.
@@ -47,14 +44,6 @@ def roomy(size: int) -> Block:
 
 def _too_large(size: int) -> InputError:
     return InputError(f"this needs {min(size, 2**90) / 2**30:,.1f} GiB, more than is free")
-
-
-def free_memory() -> float:
-    try:
-        text = Path("/proc/meminfo").read_text()
-    except OSError:
-        return math.inf
-    return sum(int(n) << 10 for n in re.findall(r"(?:MemAvailable|SwapFree): +(\d+)", text))
 
 
 class _Claims:
