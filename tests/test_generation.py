@@ -178,6 +178,15 @@ def test_a_stop_string_may_hold_special_tokens(model, stop, wanted):
     assert "".join(completion.pieces) == wanted
 
 
+def test_a_template_sees_every_token_that_the_checkpoint_names(model, tmp_path):
+    changes = {
+        "tokenizer_config.json": {"eot_token": "</s>"},
+        "chat_template.jinja": "{{ messages[0].content }}{{ eot_token }}",
+    }
+    own = rt.load(copy_with_changes(LLAMA, tmp_path / "model", changes), precision="f32")
+    assert own.generator.complete("a", chat=True).waiting == model.tokenize("a</s>")[1:]
+
+
 def test_all_of_a_message_reaches_the_template():
     template = "{% for m in messages %}{{ m.name }}:{{ m.content }}{{ m.tool_calls }};{% endfor %}"
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]

@@ -7,11 +7,12 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from logging import CRITICAL
 from pathlib import Path
 
 import huggingface_hub as client
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import httpx, logging
+from huggingface_hub.utils import httpx, logging  # type: ignore[attr-defined]
 
 from graphrt.errors import ModelError
 from graphrt.formats.settings import one_line
@@ -175,7 +176,7 @@ def _status(error: Exception) -> int | None:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     before = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(CRITICAL)
     try:
         yield
     finally:

@@ -95,7 +95,7 @@ def check_size(file: Path, size: int) -> None:
 
 def _module_folders(fetch: Fetch) -> dict[str, str]:
     """The kind of module in each folder, by the prefix of its files' names."""
-    folders = {}
+    folders: dict[str, str] = {}
     for entry in _json(fetch, "modules.json", list):
         match entry:
             case {"type": str(kind), "path": str(path)}:

@@ -35,6 +35,11 @@ class Completion:
     _session: Session | None = None
 
     @property
+    def most(self) -> float:
+        """The limit on its new tokens."""
+        return self.rules.most
+
+    @property
     def pieces(self) -> Iterator[str]:
         """The text, with an empty piece for each step that added none."""
         while not self.reason:
@@ -73,7 +78,7 @@ class Completion:
             piece = self.speller.add(token)
         if ended or self.speller.stopped or self.rules.stops(earlier, token):
             self.reason = "stop"
-        elif len(self.tokens) >= self.rules.most:
+        elif len(self.tokens) >= self.most:
             self.reason = "length"
         elif len(earlier) == self.programs.catalogue.max_length and not self.sinks:
             self.reason = "context"

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 from graphrt.errors import Error, InputError, ModelError, sketch
 from graphrt.formats.generation import INERT, NEUTRAL, USUAL_TOP_K, GenerationSettings, is_neutral
@@ -99,7 +99,9 @@ def _kinds(vocabulary: int) -> dict[str, tuple[Test, str]]:
     """For each setting that is honoured, a test of its value and words for that."""
 
     def number(low: float, high: float = math.inf, kind: type = Real) -> Test:
-        return lambda x: isinstance(x, kind) and not isinstance(x, bool) and low <= x <= high
+        return lambda x: (
+            isinstance(x, kind) and type(x) is not bool and low <= cast(float, x) <= high
+        )
 
     def many(test: Test, least: int = 0) -> Test:
         return lambda x: isinstance(x, list | tuple) and len(x) >= least and all(map(test, x))

@@ -164,10 +164,9 @@ class Generator:
         pipeline = self._blueprint.pipeline
         if not self._usual.chat_template:
             raise ModelError(f"{self._blueprint.name} has no chat template; use generate")
-        tokens = {
-            f"{role}_token": pipeline.backend.id_to_token(n) for role, n in pipeline.roles.items()
-        }
-        return render(self._usual.chat_template, messages, tokens)
+        return render(
+            self._usual.chat_template, messages, pipeline.named_tokens, pipeline.check_message
+        )
 
     def _ids(self, prompt: Any, special: bool = True, any_length: bool = False) -> list[int]:
         ids: list[int]
