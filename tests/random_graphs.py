@@ -1,4 +1,5 @@
-"""Seeded random graphs: every kind of op, on awkward shapes, views of views and two lengths."""
+"""Seeded random graphs: every kind of op and of weights, on awkward shapes, views of views, two
+lengths and state."""
 
 import math
 import random
@@ -7,30 +8,55 @@ import numpy as np
 
 import graphrt as rt
 from graphrt import ops
+from graphrt.graph.encodings import BYTE_FLOATS, ENCODINGS, Blocks, scale_shape
+from graphrt.ops.stored import weights
 
 WIDTHS = (1, 2, 3, 5, 8, 16, 17, 24, 33, 64, 70)
 LENGTHS = (3, 4, 7, 16, 17, 31, 50, 67)
+PASTS = (0, 1, 15, 40)  # How many rows a cache already has.
+FORMATS = ("f32", "f16", "bf16", *BYTE_FLOATS, *ENCODINGS)
+
+
+def random_blocks(name, rows, width, seed=0):
+    """Every bit is random, but for the floats, which are kept moderate."""
+    random, encoding = np.random.default_rng(seed), ENCODINGS[name]
+    blocks = Blocks(random.integers(0, 256, (rows * width // encoding.size, encoding.nbytes), "u1"))
+    for start in {encoding.unit, encoding.floor} - {None}:
+        reals = random.normal(0, 1e-3, len(blocks.data))
+        blocks.put_real(start, reals.astype("f2" if encoding.real == "f16" else "f4"))
+    return blocks.data.reshape(rows, -1)
 
 
 class RandomGraph:
-    def __init__(self, seed):
+    def __init__(self, seed, including=None):
+        """It is sure to have the move that is named by `including`."""
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.graph = rt.Graph()
+        self.graph, self.pasts = rt.Graph(), []
+        self.tile = self.random.choice([(3, 5), (32, 16), (128, 128)])  # Of 8-bit floats.
         self.pool = [self.input(("n", self.width())), self.input(("m", self.width()))]
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
-        for _ in range(self.random.randint(4, 16)):
-            result = self.random.choice(moves)(self.pick())
-            if result is not None and self.elements(result) < 150_000 and result.ndim <= 4:
-                self.pool.append(result)
+        for _ in range(self.random.randint(2, 8)):
+            self.add(self.random.choice(moves))
+        while including and not self.add(getattr(self, f"move_{including}")):
+            pass
+        for _ in range(self.random.randint(2, 7)):
+            self.add(self.random.choice(moves))
         used = {x for node in self.pool for x in rt.graph.tensor.ancestry(node.inputs)}
         for number, tensor in enumerate(self.pool):
             if tensor not in used or self.random.random() < 0.1:
                 self.graph.output(f"y{number}", tensor)
 
+    def add(self, move):
+        result = move(self.pick())
+        if fits := result is not None and self.elements(result) < 150_000 and result.ndim <= 4:
+            self.pool.append(result)
+        return fits
+
     def batch(self):
         items = []
         for _ in range(self.random.randint(1, 4)):
             lengths = {name: self.random.choice(LENGTHS) for name in "nm"}
+            lengths |= {name: self.random.choice(PASTS) for name in self.pasts}
             items.append({
                 name: self.array([lengths.get(dim, dim) for dim in x.shape], x.dtype)
                 for name, x in self.graph.inputs.items()
@@ -38,7 +64,8 @@ class RandomGraph:
         return items
 
     def elements(self, x):
-        return math.prod(rt.graph.sizes.evaluate(dim, {"n": 67, "m": 67}) for dim in x.shape)
+        lengths = dict.fromkeys(["n", "m", *self.pasts], max(LENGTHS))
+        return math.prod(rt.graph.sizes.evaluate(dim, lengths) for dim in x.shape)
 
     def array(self, shape, dtype="f32"):
         if dtype == "i32":
@@ -69,6 +96,35 @@ class RandomGraph:
         for axis, dim in enumerate(shape):
             total = total + ops.sin(ops.arange(dim))[(..., *[None] * (len(shape) - axis - 1))]
         return total
+
+    def stored(self, kind, shape):
+        """Weights as a file would hold them, and the size of a typical one."""
+        values = self.array(shape)
+        if kind in ENCODINGS:
+            seed = self.random.randrange(2**32)
+            blocks = random_blocks(kind, math.prod(shape[:-1]), shape[-1], seed)
+            size = float(np.sqrt(np.mean(ENCODINGS[kind].decode(blocks) ** 2)))
+            return weights("w", blocks.reshape(*shape[:-1], -1), kind), size
+        if kind in BYTE_FLOATS:  # Any sign and mantissa, and an exponent near 0.
+            codes = self.numbers.integers(0x30, 0x40, shape, "u1") | np.uint8(values < 0) << 7
+            scales = self.array(scale_shape(shape, self.tile))
+            return weights("w", codes, kind, "", scales, self.tile), 1
+        bits = (values.view("u4") >> 16).astype("u2")
+        return weights(
+            "w", {"f32": values, "f16": values.astype("f2"), "bf16": bits}[kind], kind
+        ), 1
+
+    def rows_for(self, kind, x):
+        """x, in rows that are whole blocks of such weights."""
+        size = ENCODINGS[kind].size if kind in ENCODINGS else 1
+        if x.shape[-1] % size == 0:
+            return x
+        depth = size * self.random.randint(1, 3 if size < 256 else 1)
+        return ops.concat([x, ops.sin(self.fresh((*x.shape[:-1], depth)))], -1)[..., :depth]
+
+    def outputs(self):
+        """From 64 of them, products read quantised weights in their blocks."""
+        return self.random.choice([5, 33, 64, 64, 70, 70, 131])
 
     def partner(self, x):
         """Something that broadcasts against x."""
@@ -185,3 +241,44 @@ class RandomGraph:
         values = self.fresh((*x.shape[:-2], keys, self.width()))
         order = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
         return ops.mul_mat(ops.permute(values, order), ops.soft_max(scores))
+
+    def move_quantised(self, x):
+        if not x.ndim or not isinstance(x.shape[-1], int):
+            return None
+        x = self.rows_for(kind := self.random.choice(FORMATS[1:]), x)
+        w, size = self.stored(kind, (self.outputs(), x.shape[-1]))
+        if x.ndim > 1 and x.shape[-2] in ("n", "m") and self.random.random() < 0.4:  # As if tied.
+            x += ops.get_rows(w, self.input(x.shape[-2:-1], "i32") * 2) / size
+        return ops.mul_mat(w, x) / (size * math.sqrt(x.shape[-1]))
+
+    def move_experts(self, x):
+        if x.ndim != 2 or not isinstance(x.shape[1], int):
+            return None
+        kind = self.random.choice([self.random.choice(FORMATS[:5]), self.random.choice(FORMATS)])
+        rows, count = self.rows_for(kind, x), self.random.randint(1, 3)
+        shape = (self.outputs(), rows.shape[-1])
+        if self.random.random() < 0.5:
+            experts, size = self.stored(kind, (4, *shape))
+        else:
+            experts, sizes = zip(*(self.stored(kind, shape) for _ in range(4)), strict=True)
+            size = max(sizes)
+        # Integers choose, as a rounding error in a router's scores would change the whole result.
+        shift = self.input((x.shape[0] if x.shape[0] in ("n", "m") else 1, count), "i32")
+        choices = (ops.arange(x.shape[0])[:, None] // 5 + shift) % self.random.randint(1, 4)
+        rows = rows[:, None] * self.random.choice([1, self.fresh((count, 1))])
+        y = ops.mul_mat_id(experts, rows, choices) / (size * math.sqrt(shape[1]))
+        return self.random.choice([y, ops.sum(y * ops.soft_max(self.fresh((count,)))[:, None], 1)])
+
+    def move_state(self, x):
+        """A cache that gains x's rows, or an average of one size."""
+        if not x.ndim or not all(isinstance(dim, int) for dim in x.shape[1:]):
+            return None
+        name = f"state{len(self.graph.states)}"
+        if self.random.random() < 0.6:
+            self.pasts.append(past := f"past{len(self.pasts)}")
+            state = self.graph.state(name, (past, *x.shape[1:]))
+            self.graph.update(state, grown := ops.concat([state, x]))
+            return grown
+        state = self.graph.state(name, x.shape[1:])
+        self.graph.update(state, average := 0.5 * state + ops.mean(x, 0))
+        return x + self.random.choice([state, average])

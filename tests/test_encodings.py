@@ -4,24 +4,15 @@ import gguf
 import numpy as np
 import pytest
 from guarded import run_guarded
+from random_graphs import random_blocks
 
 import graphrt as rt
 from graphrt import ops
-from graphrt.graph.encodings import ENCODINGS, Blocks
+from graphrt.graph.encodings import ENCODINGS
 from graphrt.ops.stored import weights
 
 KNOWN = [name for name in ENCODINGS if not name.endswith("_old")]
 TOLERANCES = {"f32": 2e-6, "int16": 1e-4, "int8": 2e-2}
-
-
-def random_blocks(name, rows, width, seed=0):
-    """Every bit is random, but for the floats, which are kept moderate."""
-    random, encoding = np.random.default_rng(seed), ENCODINGS[name]
-    blocks = Blocks(random.integers(0, 256, (rows * width // encoding.size, encoding.nbytes), "u1"))
-    for start in {encoding.unit, encoding.floor} - {None}:
-        reals = random.normal(0, 1e-3, len(blocks.data))
-        blocks.put_real(start, reals.astype("f2" if encoding.real == "f16" else "f4"))
-    return blocks.data.reshape(rows, -1)
 
 
 def expected(name, blocks):

@@ -1,4 +1,7 @@
-"""Compiled against interpreted, on random graphs. GRAPHRT_TEST_GRAPHS sets how many per target."""
+"""Compiled against interpreted, on random graphs.
+
+GRAPHRT_TEST_GRAPHS sets how many there are for each target, precision and feature.
+"""
 
 import os
 import zlib
@@ -13,21 +16,39 @@ import graphrt as rt
 TOLERANCES = {"f32": 1e-4, "int16": 5e-3, "int8": 0.15}
 
 
-@pytest.mark.parametrize("number", range(int(os.environ.get("GRAPHRT_TEST_GRAPHS", "30"))))
-def test_compiled_matches_interpreted(target, number):
-    case = RandomGraph(zlib.crc32(f"{target} {number}".encode()))
-    precision = list(TOLERANCES)[number % len(TOLERANCES)]
-    batch = case.batch()
+def check(found, wanted, precision):
+    assert found.keys() == wanted.keys()
+    for name, value in wanted.items():
+        limit = TOLERANCES[precision] * max(1, np.abs(value).max(initial=0))
+        np.testing.assert_allclose(found[name], value, 0, limit, err_msg=name, strict=True)
+
+
+@pytest.mark.sampled(12)
+@pytest.mark.parametrize("number", range(int(os.environ.get("GRAPHRT_TEST_GRAPHS", "2"))))
+@pytest.mark.parametrize("feature", ["attention", "state", "experts", "quantised"])
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_compiled_matches_interpreted(target, precision, feature, number):
+    case = RandomGraph(zlib.crc32(f"{target} {precision} {feature} {number}".encode()), feature)
+    graph, batch = case.graph, case.batch()
     try:
-        expected = [rt.interpret(case.graph, **item) for item in batch]
+        expected = [rt.interpret(graph, **item) for item in batch]
     except rt.InputError as error:  # Slices of slices can need more than the shortest length.
         assert ">= 0" in str(error)
         with pytest.raises(rt.InputError, match=">= 0"):
-            rt.compile(case.graph).run_batch(batch)
+            rt.compile(graph).run_batch(batch)
         return
-    fenced, ordinary = run_guarded(case.graph, batch, precision)
-    for wanted, first, second in zip(expected, fenced, ordinary, strict=True):
-        for name, value in wanted.items():
-            limit = TOLERANCES[precision] * max(1, np.abs(value).max(initial=0))
-            np.testing.assert_allclose(first[name], value, rtol=0, atol=limit, strict=True)
-            np.testing.assert_array_equal(first[name], second[name], strict=True)
+    for wanted, fenced, ordinary in zip(
+        expected, *run_guarded(graph, batch, precision), strict=True
+    ):
+        check(fenced, wanted, precision)
+        for name in wanted.keys() - graph.states:
+            np.testing.assert_array_equal(fenced[name], ordinary[name], strict=True)
+
+    if feature == "state":  # The program carries it from one run to the next.
+        program = rt.compile(graph, precision)
+        program.run_batch(batch)
+        fresh = [{k: x for k, x in item.items() if k not in graph.states} for item in batch]
+        results = program.run_batch(fresh)
+        for item, before, found, state in zip(fresh, expected, results, program.state, strict=True):
+            carried = {name: before[name] for name in graph.states}
+            check(found | state, rt.interpret(graph, **item, **carried), precision)
