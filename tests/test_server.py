@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import pytest
 from fixtures import MODELS, reference
 from foreign import with_weights
 from safetensors.numpy import load_file
-from servers import metric, serving
+from servers import connect, metric, request, serving, wait_until
 from starlette.testclient import TestClient
 
 import graphrt as rt
@@ -258,17 +257,7 @@ def test_sharing_limits_and_stopping(tmp_path):
     large = json.dumps({"inputs": [BERT.texts[-1]] * 50_000}).encode()
 
     def begin(body, length=None):
-        link = socket.create_connection(("127.0.0.1", server.port))
-        link.sendall(
-            b"POST /embed HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s"
-            % (length or len(body), body)
-        )
-        return link
-
-    def wait_until(condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline
+        return connect(server, request("/embed", body, length))
 
     with serving("-m", folder, *limits) as server, ThreadPoolExecutor(16) as pool:
         with begin(large):
