@@ -14,11 +14,13 @@ import pytest
 from fixtures import MODELS, reference
 from foreign import with_weights
 from safetensors.numpy import load_file
-from servers import connect, metric, request, serving, wait_until
+from servers import EVERY_TASK, client_of, connect, metric, request, serving, wait_until
 from starlette.testclient import TestClient
 
 import graphrt as rt
+from graphrt.formats.tokenizer import Tokenizer
 from graphrt.serve.app import create_app
+from graphrt.tasks.generation.spelling import Speller
 
 pytestmark = [
     pytest.mark.xdist_group("server"),
@@ -298,3 +300,22 @@ def test_what_would_be_unsafe_or_useless_is_refused_at_once(run):
         assert (
             "cannot listen" in run("serve", "-m", "not/loaded", "--port", taken.getsockname()[1])[2]
         )
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "path", "body"),
+    [
+        (Tokenizer, "encode", "/embed", {"inputs": ["a"] * 99}),
+        (Speller, "add", "/v1/completions", {"prompt": "a"}),
+    ],
+)
+def test_a_panic_fails_only_its_request(monkeypatch, caplog, owner, method, path, body):
+    def panic(*_):
+        raise BaseException("the user's text")
+
+    with client_of(EVERY_TASK[0], EVERY_TASK[-1]) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, method, panic)
+            assert [client.post(path, json=body).status_code for _ in range(3)] == [500] * 3
+        assert client.post(path, json=body).status_code == 200
+    assert "BaseException, at" in caplog.text and "BaseException: " not in caplog.text

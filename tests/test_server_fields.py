@@ -121,6 +121,17 @@ def test_what_cannot_change_a_result_is_accepted(client, examples, path, harmles
     assert found == plain
 
 
+def test_sampling_fields_reach_the_decoder(client):
+    def text(**fields):
+        body = {"prompt": "the cat", "max_tokens": 12, "seed": 1} | fields
+        return client.post("/v1/completions", json=body).json()["choices"][0]["text"]
+
+    greedy = text(temperature=0)
+    assert text(temperature=9) != greedy != text(temperature=0, repetition_penalty=0.1)
+    for narrow in ({"top_k": 1}, {"min_p": 1.0}, {"generation_config": {"top_k": 1}}):
+        assert text(temperature=9, **narrow) == greedy
+
+
 def test_an_assistant_may_have_said_nothing(client):
     def choices(**message):
         messages = [*CHAT["messages"], {"role": "assistant", **message}, *CHAT["messages"]]

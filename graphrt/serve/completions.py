@@ -103,11 +103,8 @@ class Message(Fields):
     tool_call_id: Text | None = None
 
     def for_template(self) -> dict[str, Any]:
-        message, content = self.model_dump(exclude_none=True), self.content
-        if content is not None or self.role == "assistant":
-            parts = content or ""
-            message["content"] = parts if isinstance(parts, str) else "".join(x.text for x in parts)
-        return message | {"role": "system" if self.role == "developer" else self.role}
+        role = "system" if self.role == "developer" else self.role
+        return self.model_dump(exclude_none=True) | {"role": role}
 
 
 class Chat(Generating):

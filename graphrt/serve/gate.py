@@ -54,7 +54,9 @@ class Gate:
                 await self._app(scope, receive, sending)
         except Refusal as refusal:
             await refusal.reply(scope["path"])(scope, receive, sending)
-        except Exception as error:  # Its message may quote the request, so that is left out.
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:  # Its message may quote the request, so that is left out.
             where = "".join(traceback.format_tb(error.__traceback__))
             logging.getLogger("graphrt").error("%s, at\n%s", type(error).__name__, where)
             if not status:

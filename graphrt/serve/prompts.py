@@ -46,13 +46,14 @@ class Prompted(Fields):
 
 
 def _prompt_for(input_type: str, usage: Usage) -> str:
-    prompts = usage.prompts
+    # Every checkpoint has blank ones, even those such as E5 that need a prefix and do not say so.
+    prompts = {name: prompt for name, prompt in usage.prompts.items() if prompt}
     side = next((names for names in _SIDES if input_type in names), ())
     for name in (input_type, *side):
-        if prompts.get(name):
+        if name in prompts:
             return prompts[name]
     # Many models have a prompt only for queries, and take documents as they are.
-    if input_type in prompts or (side and any(x in prompts for names in _SIDES for x in names)):
+    if side and any(name in prompts for names in _SIDES for name in names):
         return ""
     raise Refusal(
         f"input_type: the model declares no prompt for {quoted(input_type)} (it has "

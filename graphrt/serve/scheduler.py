@@ -36,7 +36,7 @@ class Order:
     may_cut: bool = True
     most_tokens: int | None = None
     results: dict[int, Any] = field(default_factory=dict)
-    error: Exception | None = None
+    error: BaseException | None = None
     tokens: int = 0
     cut: int = 0
     over: bool = False
@@ -91,7 +91,7 @@ class Scheduler:
                 return
         self._turn()
 
-    def withdraw(self, order: Order, error: Exception | None = None) -> bool:
+    def withdraw(self, order: Order, error: BaseException | None = None) -> bool:
         """Drop what has not been started. False if it was over already."""
         with self._changed:
             if order.waiting:
@@ -189,7 +189,7 @@ class Scheduler:
         owners = [piece.reading.index for piece in pieces]
         try:
             outputs = order.runner.forward(order.task.executable, batch, owners, crew)
-        except Exception as error:
+        except BaseException as error:
             orders = dict.fromkeys(piece.reading.order for piece in pieces)
             if len(orders) == 1:
                 self._finish(orders.popitem()[0], error)
@@ -217,9 +217,9 @@ class Scheduler:
     def _guarded(self, piece: Piece, step: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return step(piece, *arguments)
-        except Exception as error:
+        except BaseException as error:  # A tokenizer's panic is no Exception.
             return self._finish(piece.reading.order, error)
 
-    def _finish(self, order: Order, error: Exception | None) -> None:
+    def _finish(self, order: Order, error: BaseException | None) -> None:
         if self.withdraw(order, error):
             order.done()

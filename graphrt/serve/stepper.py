@@ -18,14 +18,14 @@ Step = tuple[int, str, str]  # A prompt's number, more of its text, and why that
 class _Request:
     waiting: deque[tuple[int, Completion]]
     running: dict[Completion, int] = field(default_factory=dict)
-    steps: asyncio.Queue[Step | Exception] = field(default_factory=asyncio.Queue)
+    steps: asyncio.Queue[Step | BaseException] = field(default_factory=asyncio.Queue)
 
-    def report(self, completion: Completion, result: str | Exception) -> None:
-        if isinstance(result, Exception):
+    def report(self, completion: Completion, result: str | BaseException) -> None:
+        if isinstance(result, BaseException):
             self.steps.put_nowait(result)
         else:
             self.steps.put_nowait((self.running[completion], result, completion.reason))
-        if isinstance(result, Exception) or completion.reason:
+        if isinstance(result, BaseException) or completion.reason:
             del self.running[completion]
 
 
@@ -42,7 +42,7 @@ class Stepper:
             self._driver = asyncio.create_task(self._drive())
         try:
             while left:
-                if isinstance(step := await request.steps.get(), Exception):
+                if isinstance(step := await request.steps.get(), BaseException):
                     raise step
                 left -= bool(step[2])
                 yield step
@@ -68,10 +68,10 @@ class Stepper:
         return {each: request for request in requests for each in request.running}
 
 
-def _tried(group: Sequence[Completion]) -> Sequence[str | Exception]:
+def _tried(group: Sequence[Completion]) -> Sequence[str | BaseException]:
     try:
         return advance(group)
     except Error as error:  # None has moved, and only the one that is at fault may fail.
         return [error] if len(group) == 1 else [_tried([each])[0] for each in group]
-    except Exception as error:
+    except BaseException as error:
         return [error] * len(group)
