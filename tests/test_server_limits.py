@@ -175,6 +175,11 @@ def test_unread_replies_hold_up_large_requests_but_not_small_ones():
         ("/embed_all", {"inputs": ["a " * 40] * 999}, "32,768 tokens"),
         ("/tokenize", {"inputs": "." * (2**18 + 1)}, "262,144 tokens"),
         ("/tokenize", {"inputs": ["a"] * 999, "prompt": "a " * 999}, "1,048,576 characters"),
+        (
+            "/v1/completions",
+            {"prompt": ["a"] * 2048, "generation_config": {"suppress_tokens": [5] * 999}},
+            "1,048,576 tokens",
+        ),
         ("/embed", {"inputs": "a", "prompt": "a" * 2**15}, "prompt"),
         ("/v1/rerank", {"query": "a", "documents": ["a"], "rank_fields": ["a"] * 65}, "rank_f"),
     ],

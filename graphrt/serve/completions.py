@@ -137,8 +137,8 @@ async def _answer(
     service.enqueue(request, len(prompts))
     model = service.choose(body.model, "generate")
     async with service.slot(request, len(await request.body()) / MOST_GENERATION_TOKENS):
-        begun = await asyncio.to_thread(_begin, model, body, prompts, most, chat)
-    Claim.of(request).take(service.load.bodies, VALUE_BYTES * _usage(begun)["prompt_tokens"])
+        begun, values = await asyncio.to_thread(_begin, model, body, prompts, most, chat)
+    Claim.of(request).take(service.load.bodies, VALUE_BYTES * values)
     kind = (
         ("chat.completion.chunk" if body.stream else "chat.completion")
         if chat
@@ -188,24 +188,26 @@ async def _answer(
 
 def _begin(
     model: Model, body: Generating, prompts: Sequence[Any], most: Most, chat: bool
-) -> list[Completion]:
-    options = (most, body.temperature, body.top_p, body.stop, body.seed)
-    begun, room = list[Completion](), max(MOST_GENERATION_TOKENS, 2 * model.max_length)
+) -> tuple[list[Completion], int]:
+    """With the number of values that they hold: each has its prompt and a copy of the overrides."""
+    options, overrides = (
+        (most, body.temperature, body.top_p, body.stop, body.seed),
+        body.overrides(),
+    )
+    begun, held, to_write, copied = list[Completion](), 0, 0, len(repr(overrides)) // 2
     for prompt in prompts:
         each = model.generator.complete(
-            prompt,
-            *options,
-            generation_config=body.overrides(),
-            chat=chat,
-            default_tokens=None if chat else 16,
+            prompt, *options, False, overrides, chat=chat, default_tokens=None if chat else 16
         )
         begun.append(each)
-        if (room := room - each.prompt_tokens - int(min(each.most, model.max_length))) < 0:
+        held += each.prompt_tokens + copied
+        to_write += int(min(each.most, model.max_length))
+        if held + to_write > max(MOST_GENERATION_TOKENS, 3 * model.max_length):
             raise Refusal(
-                f"the prompts, with max_tokens for each, are over {MOST_GENERATION_TOKENS:,} "
-                "tokens; split the work"
+                "the prompts, with max_tokens and generation_config for each, are over "
+                f"{MOST_GENERATION_TOKENS:,} tokens; split the work"
             )
-    return begun
+    return begun, held
 
 
 def _usage(begun: Sequence[Completion]) -> dict[str, int]:
