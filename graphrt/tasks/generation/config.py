@@ -44,7 +44,7 @@ class Config:
 
     def checked(self, vocabulary: int) -> GenerationSettings:
         """The settings that are honoured, with a list wherever one value may stand for it."""
-        values = {}
+        values: dict[str, Any] = {}
         for key, (test, wanted) in _kinds(vocabulary).items():
             if (value := self._values.get(key)) is not None:
                 if key in ("eos_token_id", "forced_eos_token_id", "stop_strings"):
