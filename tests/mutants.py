@@ -36,6 +36,7 @@ from graphrt.codegen.kernels import Compiled, define_kernel, structure
 from graphrt.formats import grt
 from graphrt.ops.stored import leaves
 from graphrt.runtime import compiler
+from graphrt.runtime.loader import Loader
 from graphrt.simd.machine import Library
 from graphrt.simd.module import Module
 from graphrt.tasks.blueprint import Blueprint
@@ -132,6 +133,23 @@ def remember_code():
     compiler.generate, driver.define_kernel = remembered, linked_kernel
 
 
+def remember_programs():
+    """Where only a tokenizer, a setting or a weight has changed, even the passes are spared."""
+    load, known = Loader.load, {}
+
+    def remembered(loader, graph, cached_as=None, whole=None):
+        if not cached_as or loader.precision != "f32":
+            return load(loader, graph, cached_as, whole)
+        if (text := str(graph)) not in known:
+            if len(known) > 200:  # Each keeps a file open.
+                del known[next(iter(known))]
+            known[text] = load(loader, graph, cached_as, whole)
+        known[text] = known.pop(text)
+        return known[text]
+
+    Loader.load = remembered
+
+
 def fenced(graph, batch, precision="f32"):
     """A read of memory that is not the program's own faults, or makes the two runs differ."""
     rt.compile(graph, precision).run_batch(batch)  # What does not suit is refused here.
@@ -216,6 +234,7 @@ def work(options, folder, totals, deadline):
     for timer in (signal.SIGPROF, signal.SIGALRM):
         faulthandler.register(timer, all_threads=False, chain=True)
     remember_code()
+    remember_programs()
     for number in itertools.count(options.first + sum(totals)):
         if sum(totals) >= options.count or time.monotonic() > deadline:
             return

@@ -274,6 +274,10 @@ def test_nothing_that_is_given_to_a_graph_is_dropped():
         "must be 2, not 3": lambda: ops.add(x, x, x),
         "another graph's state": lambda: g.update(other.state("s", ["n"]), x),
         "does not fit in f32": lambda: g.constant("c", [1e300]),
+        "number does not fit": lambda: x * 10**400,
+        "2147483647 >= 0, which fails with n = 2": lambda: rt.interpret(
+            g.with_outputs({"y": ops.cont(x.shape[0] * 2**30)}), x=[1, 2]
+        ),
         "no input 'idz'": lambda: rt.compile(lookup(), samples=[GOOD | {"idz": [1]}]),
         "none of the samples": lambda: rt.compile(
             lookup(), "int8", samples=[{"ids": [], "weights": np.zeros((0, 1))}]
@@ -281,3 +285,13 @@ def test_nothing_that_is_given_to_a_graph_is_dropped():
     }.items():
         with pytest.raises(rt.Error, match=message):
             attempt()
+
+
+def test_a_chain_of_reductions_over_pairs_takes_no_exponential_time():
+    g = rt.Graph()
+    paths = edges = g.input("edges", ("n", "n"))
+    for _ in range(12):
+        paths = ops.min(paths[:, :, None] + edges, axis=1)
+    g.output("paths", paths)
+    distances = abs(np.arange(13)[:, None] - np.arange(13))
+    np.testing.assert_array_equal(rt.compile(g).run(edges=distances**2)["paths"], distances)

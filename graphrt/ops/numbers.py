@@ -37,7 +37,14 @@ class Literal(Indexed):
         fits = isinstance(number, Size) or (isinstance(number, int) and number in whole)
         if self.dtype != "f32" and not fits:
             raise GraphError(f"{self.value} does not fit in {self.dtype}; write it as a float")
+        if isinstance(number, int) and abs(number) >= 2**128:
+            raise GraphError("the number does not fit in f32")
         return Type((), self.dtype)
+
+    def requires(self) -> Iterable[Dim]:
+        if not isinstance(self.value, Size) or self.dtype != "i32":
+            return []
+        return [2**31 - 1 - self.value, self.value + 2**31]
 
     def reference(self) -> Any:
         return self.value
@@ -56,12 +63,12 @@ class Arange(Indexed):
     free = True
 
     def infer(self) -> Type:
-        if isinstance(self.size, int) and self.size < 1:
-            raise GraphError("the range is empty")
+        if isinstance(self.size, int) and not 1 <= self.size < 2**31:
+            raise GraphError("the range is empty" if self.size < 1 else "it does not fit in i32")
         return Type((self.size,), "i32")
 
     def requires(self) -> Iterable[Dim]:
-        return [self.size]
+        return [self.size, 2**31 - 1 - self.size]
 
     def reference(self) -> Array:
         return np.arange(fixed(self.size))

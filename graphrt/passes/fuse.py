@@ -16,6 +16,7 @@ from graphrt.graph.sources import Source
 from graphrt.graph.tensor import Tensor
 from graphrt.ops.arithmetic import Copy
 from graphrt.ops.kinds import Elementwise, Indexed, RowOp
+from graphrt.ops.reductions import Reduce
 from graphrt.ops.training import TotalProduct
 from graphrt.ops.views import Reshape
 from graphrt.passes.groups import DenseGroup, Group, RowGroup, home, is_free, merges_axes
@@ -97,8 +98,9 @@ def _can_inline(node: Tensor, reads: Reads) -> bool:
     first, *others = reads
     if isinstance(node.op, RowOp):
         return not others and first.in_row
-    if sum(isinstance(dim, Size) for dim in node.shape) > 1:
+    if sum(isinstance(dim, Size) for dim in node.shape) > 1 and not isinstance(node.op, Reduce):
         # Masks and biases: computing them again is better than memory that grows as n * n.
+        # Not so for a reduction, whose loop would multiply those of its readers.
         return len({read.group for read in reads}) == len(reads)
     return not others and not first.repeated
 
