@@ -49,7 +49,11 @@ def remembered_object_code(private_cache):
     folder.mkdir(exist_ok=True)
 
     def object_code(module):
-        path = folder / hashlib.sha256(f"{module.target}{module}".encode()).hexdigest()
+        # Targets that differ only in VNNI share whatever code has no use for it.
+        text, target = str(module), module.target
+        features = [name for name in target.features if "vnni" not in name or "vpdp" in text]
+        key = f"{target.arch} {target.cpu} {features} {text}"
+        path = folder / hashlib.sha256(key.encode()).hexdigest()
         if not path.exists():
             code = compile_anew(module)
             with replacing(path) as draft:
@@ -57,6 +61,14 @@ def remembered_object_code(private_cache):
         return path.read_bytes()
 
     Module.object_code = object_code
+
+
+@pytest.fixture(scope="session", autouse=True)
+def host_python():
+    if python := os.environ.get("GRAPHRT_TEST_HOST_PYTHON"):
+        from native_compiler import delegate
+
+        delegate(python)
 
 
 @pytest.fixture(params=[target.name for target in host_targets()])

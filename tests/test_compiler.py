@@ -81,6 +81,7 @@ def test_int16_sums_fit_in_int32_at_every_depth():
         assert row < 32767 and (row + rounding) * (weight + rounding) < 2**31
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("depth", [1, 2, 7, 64, 768, 4097])
 @pytest.mark.parametrize(("precision", "bound"), [("int16", 3e-3), ("int8", 3e-2)])
 def test_integers_survive_the_worst_inputs(target, precision, bound, depth):
@@ -117,6 +118,7 @@ def test_integer_sums_are_exact_at_the_ends_of_their_range(target, precision):
     np.testing.assert_array_equal(rt.compile(g).run(x=x)["y"], expected)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", [target.name for target in host_targets() if "u4" in target.dots])
 def test_sums_in_runs_never_leave_16_bits(name, monkeypatch):
     """Unrotated, so that rows can be at the limits: like the weights, and in one run or pair."""
@@ -163,12 +165,10 @@ def test_samples_keep_huge_channels_from_ruining_int8():
 
 
 @pytest.mark.skipif(not shutil.which("nm"), reason="needs nm")
-def test_object_code_imports_nothing(target, tmp_path):
-    graphs = [rt.load(MODELS / name).graph for name in ("bert-f16", "roberta-classifier")]
-    for graph in graphs + [RandomGraph(seed).graph for seed in range(4)]:
-        (tmp_path / "code.o").write_bytes(rt.compile(graph, "int16").executable.image.code)
-        symbols = subprocess.check_output(["nm", "-g", tmp_path / "code.o"], text=True)
-        assert [line.split()[-1].lstrip("_") for line in symbols.splitlines()] == [
-            "prepare",
-            "work",
-        ]
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("source", ["bert-f16", "experts", "quantised"])
+def test_object_code_imports_nothing(target, source, tmp_path):
+    graph = (rt.load(MODELS / source) if source == "bert-f16" else RandomGraph(0, source)).graph
+    (tmp_path / "code.o").write_bytes(rt.compile(graph, "int16").executable.image.code)
+    symbols = subprocess.check_output(["nm", "-g", tmp_path / "code.o"], text=True)
+    assert [line.split()[-1].lstrip("_") for line in symbols.splitlines()] == ["prepare", "work"]

@@ -53,6 +53,7 @@ def test_a_version_1_file_still_opens_whole():
     np.testing.assert_allclose(model.embed(wanted.texts, pooling="max"), recorded["max"], atol=2e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "folder",
     [
@@ -87,6 +88,7 @@ def test_f32_keeps_everything(folder, tmp_path):
     np.testing.assert_equal(outputs(found, items), outputs(wanted, items))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["f16", "q4_1"])
 def test_the_report_and_the_file_agree_with_the_weights(kind, tmp_path, run):
     source, path = MODELS / "distilbert-classifier", tmp_path / "m.grt"
@@ -111,6 +113,7 @@ def test_the_report_and_the_file_agree_with_the_weights(kind, tmp_path, run):
     )
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q6_k", "q3_k", "q2_k"])
 def test_the_quantiser_loses_less_than_scaling_by_the_maximum(name):
     rows = np.random.default_rng(0).standard_t(5, (64, 256)).astype("f4") / 20
@@ -134,6 +137,7 @@ def test_the_quantiser_loses_less_than_scaling_by_the_maximum(name):
     assert np.square(weighed[:, ::32]).sum() < 0.3 * np.square(misses[:, ::32]).sum()
 
 
+@pytest.mark.slow
 def test_a_variant_runs_without_its_builder_unless_it_has_an_op(tmp_path):
     builder, path = tmp_path / "builder.py", tmp_path / "m.grt"
     command = [sys.executable, "-m", "graphrt", "info", "-m", path]

@@ -44,6 +44,7 @@ def stepped(model, wanted, runs=(7, 1, 1, 26, 1, 1, 3)):
     return np.concatenate(parts).reshape(wanted["logits"].shape)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_match_cached_and_uncached(name):
     model, wanted = rt.load(DECODERS / name, precision="f32"), reference(name)
@@ -59,6 +60,21 @@ def test_greedy_tokens_match_on_every_target_in_the_default_precision(target, na
     completion = model.generator.complete(wanted.get("source") or wanted["ids"][:8], 12)
     "".join(completion.pieces)
     assert completion.tokens == wanted["greedy"]
+
+
+@pytest.mark.parametrize(
+    ("name", "close"),
+    [
+        ("llama", 0.03),
+        pytest.param("v3", 0.03, marks=pytest.mark.slow),
+        pytest.param("t5-gated", 0.06, marks=pytest.mark.slow),  # Its scores are not scaled down.
+    ],
+)
+def test_int8_is_close_through_the_cache(name, close):
+    model, wanted = rt.load(DECODERS / name, precision="int8"), reference(name)
+    errors = abs(stepped(model, wanted) - wanted["logits"]).max(axis=-1) / np.ptp(wanted["logits"])
+    # By the median, as rounding may send a token to another expert.
+    assert np.median(errors) < close
 
 
 @pytest.mark.parametrize(
@@ -172,6 +188,7 @@ def test_gguf_ends_at_qwens_end_of_text(tmp_path):
     assert len(tokens) - 1 in model.blueprint.usage.generation.eos_token_id
 
 
+@pytest.mark.slow
 def test_logits_need_no_tokenizer(tmp_path):
     path = rewritten_gguf(
         FIXTURES / "gguf" / "v3.gguf", tmp_path / "m.gguf", {"tokenizer.ggml.model": "none"}
@@ -183,6 +200,7 @@ def test_logits_need_no_tokenizer(tmp_path):
         model.generate("a")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["v3-fp8", "qwen2"])
 def test_a_large_model_is_read_where_it_lies(name, monkeypatch):
     monkeypatch.setattr(encoded, "MOST_PACKED", 0)
@@ -197,6 +215,7 @@ def test_a_large_model_is_read_where_it_lies(name, monkeypatch):
     assert sum(x.nbytes for x in copies) < 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "close"), [("bf16", 1e-5), ("f8e5m2", 0.5), ("q8_0", 0.1)])
 def test_converted_decoders(kind, close, tmp_path):
     name = {"bf16": "t5-gated", "f8e5m2": "v2-lite", "q8_0": "qwen2"}[kind]
@@ -215,12 +234,14 @@ def test_converted_decoders(kind, close, tmp_path):
             np.testing.assert_allclose(found, wanted, rtol=0.126, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_inspecting_a_decoder():
     inspection = rt.inspect(rt.load(DECODERS / "v2", precision="f32"))
     assert all("fused" in x and "not fused" not in x for x in inspection.attention())
     assert inspection.check("the cat sat").passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "t5", "v2-lite"])
 def test_sessions_side_by_side_have_the_bits_of_lone_ones(name):
     generator = rt.load(DECODERS / name).generator
@@ -237,6 +258,12 @@ def test_sessions_side_by_side_have_the_bits_of_lone_ones(name):
         wanted = [x.feed(programs.next, ids) for x, ids in zip(alone, runs, strict=True)]
         found = Session.feed_each(programs.next, dict(zip(together, runs, strict=True)))
         np.testing.assert_array_equal(found, np.concatenate(wanted))
+
+
+@pytest.mark.hub
+def test_smollm2_keeps_its_perplexity_in_int8():
+    text, wanted = REAL["perplexity"]
+    assert rt.load(SMOL, precision="int8").perplexity(text) == pytest.approx(wanted, rel=0.03)
 
 
 @pytest.mark.hub

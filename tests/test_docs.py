@@ -1,10 +1,11 @@
 """Every command and snippet of the README and the manual runs.
 
-Tiny models stand in for those of the hub, unless GRAPHRT_TEST_ALL is set. Installing, serving and
-Ray have tests of their own.
+Tiny models stand in for those of the hub, unless GRAPHRT_TEST_REAL_MODELS is set. Installing,
+serving and Ray have tests of their own.
 """
 
 import csv
+import os
 import re
 import shlex
 import subprocess
@@ -13,11 +14,11 @@ from pathlib import Path
 
 import pytest
 from fixtures import MODELS
-from thinning import EXHAUSTIVE
 
 from graphrt.tasks import blueprint
 
 ROOT = Path(__file__).parent.parent
+REAL_MODELS = bool(os.environ.get("GRAPHRT_TEST_REAL_MODELS"))
 PAGES = ["README.md", *(f"docs/{name}.md" for name in (
     "command-line", "exporting", "files", "generating", "graphs", "inspecting", "models",
     "training", "variants",
@@ -42,7 +43,7 @@ def workplace(tmp_path, monkeypatch):
     with Path("reviews.csv").open("w", newline="") as file:
         rows = [(line, line, n % 2) for n, line in enumerate(LINES)]
         csv.writer(file).writerows([("review", "text", "label"), *rows])
-    if not EXHAUSTIVE:
+    if not REAL_MODELS:
         locate = blueprint.locate
 
         def stand_in(model, revision=None):
@@ -65,10 +66,11 @@ def commands(block):
 
 def shortened(words):
     smaller = {"--steps": "2", "--layers": "1", "--width": "32"}
-    smaller |= {} if EXHAUSTIVE else {"-c": "16", "--lines": "0"}
+    smaller |= {} if REAL_MODELS else {"-c": "16", "--lines": "0"}
     return [smaller.get(before, word) for before, word in zip(["", *words], words, strict=False)]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("ignore::graphrt.ContextWarning")
 @pytest.mark.parametrize("page", PAGES)
 def test_page(page, workplace, run):

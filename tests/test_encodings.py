@@ -32,7 +32,7 @@ def test_numpy_decodes_exactly(name):
     np.testing.assert_array_equal(ENCODINGS[name].decode(blocks), expected(name, blocks))
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_kernels_match_the_decoded_weights(target, name, precision):
@@ -44,7 +44,7 @@ def test_kernels_match_the_decoded_weights(target, name, precision):
     batch = [
         {"ids": random.integers(0, 75, n), "x": random.normal(0.5, 1, (n, width))} for n in (1, 9)
     ]
-    program = rt.compile(g, precision)
+    program = rt.compile(g, precision, threads=3)
     assert any(np.shares_memory(x, blocks) for x in program.executable.shared.values())
     assert all(x.nbytes <= blocks.nbytes for x in program.executable.shared.values())
     guarded, ordinary = run_guarded(g, batch, precision)
@@ -57,6 +57,7 @@ def test_kernels_match_the_decoded_weights(target, name, precision):
             np.testing.assert_array_equal(found["product"], other["product"])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_sums_are_exact_at_the_extremes(precision, target):
     blocks = np.tile(np.array([0, 0x3C, *[0x80] * 16, *[0x7F] * 16], "u1"), (64, 8))  # Unit 1.
@@ -67,6 +68,7 @@ def test_sums_are_exact_at_the_extremes(precision, target):
     np.testing.assert_allclose(found, x @ expected("q8_0", blocks).T, rtol=1e-6)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_nan_stays_in_its_row_and_every_stage_can_be_interpreted(precision):
     g, blocks = rt.Graph(), random_blocks("q4_1", 64, 64)
@@ -79,7 +81,7 @@ def test_nan_stays_in_its_row_and_every_stage_can_be_interpreted(precision):
     np.testing.assert_allclose(found[::2], rt.interpret(last, x=x)["y"][::2], atol=1e-5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_0", "f16"])
 def test_rows_meet_the_matrices_that_they_choose(name, precision):

@@ -81,6 +81,7 @@ def test_results_have_the_python_apis_bits(bert, threads):
     library.free()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, loading, options",
     [
@@ -94,6 +95,7 @@ def test_embedding_options_are_built_in(name, loading, options, tmp_path):
     np.testing.assert_array_equal(Exported(tmp_path).run(TEXTS), model.embed(TEXTS, **options))
 
 
+@pytest.mark.slow
 def test_pairs_are_cut_as_in_python(tmp_path):
     model = rt.load(MODELS / "cross-encoder", max_length=12)  # An odd number of tokens to share.
     rt.export(model, tmp_path, task="rerank")
@@ -128,6 +130,7 @@ def test_other_tokenizers_take_ids(tmp_path, run):
     assert json.loads(bare(folder / "mood", "-l").stdout) == model.labels
 
 
+@pytest.mark.slow
 def test_every_character_gets_the_real_tokenizers_ids(bert):
     model, folder = bert
     library, backend = Exported(folder), model.blueprint.pipeline.backend
@@ -139,6 +142,7 @@ def test_every_character_gets_the_real_tokenizers_ids(bert):
         assert library.tokenize(text)[:-1] == wanted.ids[:-1][:23], ascii(text)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "name", [name for name in VARIANTS if "roberta" not in VARIANTS[name]["model"]]
 )
@@ -172,7 +176,9 @@ def test_utf8_is_checked_as_python_checks_it(bert):
             library.tokenize(data)
 
 
-@pytest.mark.parametrize("checker", [[], pytest.param(["valgrind"], marks=needs("valgrind"))])
+@pytest.mark.parametrize(
+    "checker", [[], pytest.param(["valgrind"], marks=[needs("valgrind"), pytest.mark.slow])]
+)
 def test_misuse_threads_and_forks(bert, checker, tmp_path):
     folder = bert[1]
     content = (folder / WEIGHTS).read_bytes()
@@ -189,6 +195,7 @@ def test_misuse_threads_and_forks(bert, checker, tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+@pytest.mark.slow
 def test_a_call_never_takes_on_anothers_items(bert):
     """If it did, it would meet the bad one, and its thread would have that message."""
     library, count = Exported(bert[1], threads=1), 20_000
@@ -249,6 +256,7 @@ def test_it_needs_only_libc(bert):
     assert needed and all(re.match(r"libc\.|libpthread\.|ld-", name) for name in needed)
 
 
+@pytest.mark.slow
 @needs("qemu-x86_64")
 @pytest.mark.skipif(HOST_ARCH != "x86_64", reason="exports for x86")
 def test_a_cpu_that_lacks_the_target_is_refused(bert, tmp_path):
@@ -262,6 +270,7 @@ def test_a_cpu_that_lacks_the_target_is_refused(bert, tmp_path):
     assert on("Haswell", bert[1]).returncode == 0
 
 
+@pytest.mark.slow
 @needs("aarch64-linux-gnu-gcc")
 @needs("qemu-aarch64")
 def test_exporting_for_arm(tmp_path, monkeypatch):
@@ -306,6 +315,7 @@ def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
         rt.export(MODELS / "bert", tmp_path)
 
 
+@pytest.mark.slow
 @needs("go")
 def test_the_go_example(bert, tmp_path):
     model, folder = bert

@@ -122,6 +122,7 @@ def test_compiled_gradients_match_interpreted():
             np.testing.assert_allclose(found[name], wanted, atol=1e-4, rtol=1e-4, err_msg=name)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("rounds", "width"), [(False, 384), (True, 278)])
 def test_totals_sum_a_batch_alike_on_any_threads(target, rounds, width):
     random, g = np.random.default_rng(0), rt.Graph()

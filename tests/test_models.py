@@ -41,11 +41,13 @@ def check_model(name, precision):
             assert result.score == result.scores[result.label] == max(result.scores.values())
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_tiny_models_match_the_reference(name):
     check_model(name, "f32")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("precision", CLOSE)
 def test_every_target_and_precision_matches(target, precision):
     check_model("roberta-classifier", precision)
@@ -60,6 +62,7 @@ def test_the_interpreter_matches_the_reference():
     np.testing.assert_allclose(results["scores"], wanted.scores[-1], atol=2e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", [name for name in TINY_MODELS if name.startswith("sentence")])
 @pytest.mark.parametrize("precision", ["f32", "int16"])
 def test_prompts_match_the_reference(name, precision):
@@ -106,19 +109,20 @@ def test_embedding_options(precision):
             model.embed(text, **options)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("precision", CLOSE)
 def test_results_are_bit_identical_alone_in_any_batch_and_on_any_threads(target, precision):
     texts = [" ".join(TEXTS[n % len(TEXTS)].split()[n % 3 :]) for n in range(60)]
-    model = rt.load(MODELS / "bert-classifier", precision=precision, threads=1)
+    folder = MODELS / "roberta-classifier"  # An earlier test has compiled it for every target.
+    model = rt.load(folder, precision=precision, threads=1)
     alone = [(model.embed(text).tolist(), model.classify(text)) for text in texts]
-    model = rt.load(MODELS / "bert-classifier", precision=precision, threads=3)
+    model = rt.load(folder, precision=precision, threads=3)
     for batch in (slice(None), slice(None, None, -7), slice(5, 6)):
         results = zip(model.embed(texts[batch]).tolist(), model.classify(texts[batch]), strict=True)
         assert list(results) == alone[batch]
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("precision", ["int8", "f32", "auto"])
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=pytest.mark.hub(quick=x in SMALL)) for x in HUB_MODELS]

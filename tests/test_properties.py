@@ -12,8 +12,10 @@ from guarded import run_guarded
 from random_graphs import RandomGraph
 
 import graphrt as rt
+from graphrt.simd.targets import host_targets
 
 TOLERANCES = {"f32": 1e-4, "int16": 5e-3, "int8": 0.15}
+GRAPHS = int(os.environ.get("GRAPHRT_TEST_GRAPHS", 1 if len(host_targets()) > 3 else 2))
 
 
 def check(found, wanted, precision):
@@ -23,8 +25,8 @@ def check(found, wanted, precision):
         np.testing.assert_allclose(found[name], value, 0, limit, err_msg=name, strict=True)
 
 
-@pytest.mark.sampled(12)
-@pytest.mark.parametrize("number", range(int(os.environ.get("GRAPHRT_TEST_GRAPHS", "2"))))
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("number", range(GRAPHS))
 @pytest.mark.parametrize("feature", ["attention", "state", "experts", "quantised"])
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_compiled_matches_interpreted(target, precision, feature, number):

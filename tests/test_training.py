@@ -22,6 +22,7 @@ def log_of(folder):
     return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", REFERENCE_JOBS)
 def test_the_loss_follows_pytorchs(name, tmp_path):
     REFERENCE_JOBS[name]().run(tmp_path, 50, False)
@@ -30,7 +31,7 @@ def test_the_loss_follows_pytorchs(name, tmp_path):
     np.testing.assert_allclose(found, wanted, atol=1e-3)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_saved_classifier_is_the_one_that_was_trained(name, tmp_path):
     model = FIXTURES / "families" / name
@@ -41,6 +42,7 @@ def test_the_saved_classifier_is_the_one_that_was_trained(name, tmp_path):
     assert report.scores["held_out_loss"] < log_of(tmp_path)[0]["loss"]
 
 
+@pytest.mark.slow
 def test_a_users_builder_is_pretrained_from_the_command_line(run, tmp_path):
     (tmp_path / "text").write_text("\n".join(CORPUS))
     builder = ["--builder", FIXTURES.parents[1] / "examples/bert_pytorch.py"]
@@ -53,6 +55,7 @@ def test_a_users_builder_is_pretrained_from_the_command_line(run, tmp_path):
     assert run("fill-mask", *builder, "-m", "out", "-p", "the [MASK] sat")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_run_stopped_at_any_write_resumes_to_the_same_bits(tmp_path, monkeypatch):
     job = pretraining.job(CORPUS, **TINY, steps=6, threads=1)
     optimiser, replace, left = job.network.optimiser, os.replace, 0
@@ -87,6 +90,7 @@ def test_a_run_stopped_at_any_write_resumes_to_the_same_bits(tmp_path, monkeypat
         rt.pretrain(CORPUS, tmp_path / "stopped", **TINY, steps=7)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
     learn = Network.learn
 

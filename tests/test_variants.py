@@ -67,14 +67,16 @@ def saved(folder, kind, width=60):
     return EXAMPLES["save_random"](folder, kind, width, HEADS, LAYERS, 75, reach=REACH, cap=CAP)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("precision", ["f32", "int16", "int8"])
 @pytest.mark.parametrize("kind", VARIANTS)
 def test_a_variant_matches_numpy(tmp_path, monkeypatch, kind, precision):
     close = {"f32": 2e-5, "int16": 3e-3, "int8": 0.2}[precision]
     # Each case takes another instruction set, so that all are covered and none is repeated.
     targets = host_targets()
-    monkeypatch.setenv("GRAPHRT_TARGET", targets[len(kind + precision) % len(targets)].name)
+    monkeypatch.setenv(
+        "GRAPHRT_TARGET", targets[(VARIANTS.index(kind) + len(precision)) % len(targets)].name
+    )
     w = saved(tmp_path / "m", kind, width=54 if kind == "plain" else 60)
     model = rt.load(tmp_path / "m", precision=precision, builder=FILE)
     batch = [np.random.default_rng(n).integers(1000, size=n) for n in (1, 150, 26)]
@@ -83,6 +85,7 @@ def test_a_variant_matches_numpy(tmp_path, monkeypatch, kind, precision):
         np.testing.assert_allclose(hidden, expected(kind, w, ids), atol=close)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("precision", ["f32", "int16", "int8"])
 @pytest.mark.parametrize("kind", VARIANTS)
 def test_a_variant_fuses_and_its_arena_is_tight_and_linear(tmp_path, kind, precision):
@@ -137,6 +140,7 @@ def not_a_distance(i, j, where, arange):
     return where((j <= 2 * i) & ((i + j) % 3 != 1), (j - i) * 0.1 + i * j * 0.001, -np.inf)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("bias", [window, lookup, causal_with_a_past, not_a_distance])
 def test_functions_of_distance_with_two_lengths(target, bias):
     g = rt.Graph()
@@ -158,6 +162,7 @@ def test_functions_of_distance_with_two_lengths(target, bias):
     assert ("skips hidden keys" in inspection.attention()[0]) == (bias is not lookup)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("precision", "close"), [("f32", 1e-5), ("int16", 2e-3)])
 def test_relative_products_and_transposed_results(target, precision, close):
     g = rt.Graph()

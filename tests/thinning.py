@@ -11,8 +11,6 @@ import time
 import zlib
 from collections import Counter, defaultdict
 
-from graphrt.simd.targets import host_targets
-
 EXHAUSTIVE = bool(os.environ.get("GRAPHRT_TEST_ALL"))
 # Through the environment, so that all the workers of a run collect the same tests.
 SEED = int(os.environ.setdefault("GRAPHRT_TEST_SEED", str(int(time.time() // 86400))))
@@ -58,16 +56,3 @@ def sample(cases, count, seed, salt=""):
         order.remove(best)
         seen.update(values[best])
     return chosen
-
-
-def combinations(many, few):
-    """Each of `many` with one of `few`, in turn; with GRAPHRT_TEST_ALL set, with all of them."""
-    return list(itertools.product(many, few) if EXHAUSTIVE else zip(many, itertools.cycle(few)))
-
-
-def on_targets(cases):
-    """Every instruction set of this CPU and every case, as (target, case)."""
-    targets = [target.name for target in host_targets()]
-    if len(targets) >= len(cases):
-        return combinations(targets, cases)
-    return [pair[::-1] for pair in combinations(cases, targets)]
