@@ -319,3 +319,30 @@ def test_a_panic_fails_only_its_request(monkeypatch, caplog, owner, method, path
             assert [client.post(path, json=body).status_code for _ in range(3)] == [500] * 3
         assert client.post(path, json=body).status_code == 200
     assert "BaseException, at" in caplog.text and "BaseException: " not in caplog.text
+
+
+@pytest.mark.slow
+def test_chat_clients_send_nothing_that_is_refused():
+    import openai
+    from huggingface_hub import InferenceClient
+    from langchain_openai import ChatOpenAI, OpenAI
+
+    model = rt.load(EVERY_TASK[-1], precision="f32")
+    asked, wanted = [{"role": "user", "content": "the cat"}], model.chat("the cat", 5, 0)
+    with serving("-m", EVERY_TASK[-1], "--precision", "f32") as server:
+        place = {"base_url": f"{server.url}/v1", "api_key": "none"}
+        options = {"model": "llama", "max_tokens": 5, "temperature": 0}
+        chat = ChatOpenAI(**place, **options, stream_usage=True)
+        assert chat.invoke("the cat").content == wanted
+        assert "".join(each.content for each in chat.stream("the cat")) == wanted
+        assert OpenAI(**place, **options).invoke("the cat") == model.generate("the cat", 5, 0)
+        reply = InferenceClient(**place).chat_completion(asked, **options)
+        assert reply.choices[0].message.content == wanted
+
+        again = model.chat([*asked, {"role": "assistant", "content": wanted}, *asked], 5, 0)
+        completions = openai.OpenAI(**place).chat.completions
+        with completions.stream(messages=asked, **options) as stream:
+            said = stream.get_final_completion().choices[0].message
+        for message in (said, said.model_dump(), reply.choices[0].message):
+            found = completions.create(messages=[*asked, message, *asked], **options)
+            assert found.choices[0].message.content == again

@@ -66,6 +66,7 @@ def test_every_route_refuses_an_unknown_query_parameter(client, examples):
     replies += [client.get(f"{x}?colour=1") for x in ("/info", "/health", "/metrics", "/v1/models")]
     for reply in replies:
         assert reply.status_code in (400, 422) and "colour" in reply.text, reply.url
+    assert "no body" in client.request("GET", "/info", json={"model": "llama"}).text
     assert "twice" in client.get("/info?model=llama&model=bert.tag").text
     assert client.get("/info?model=llama&api-version=1").json()["model_id"] == "llama"
 

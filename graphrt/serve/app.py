@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncIterator, Sequence
 from importlib import metadata
 from typing import Any
@@ -50,12 +49,11 @@ def create_app(
     app = FastAPI(
         title="graphrt",
         version=metadata.version("graphrt"),
-        docs_url=None,
-        redoc_url=None,
+        openapi_url=None,  # docs.py serves it, and the page.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         lifespan=lifespan,
     )
-    app.state.service = service
+    app.state.service, app.state.keyed = service, key is not None
     for module in (
         embedding,
         scoring,
@@ -71,8 +69,6 @@ def create_app(
         app.include_router(module.router, responses=_REFUSALS)
     for kind in (Error, Refusal, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refused)
-    schema = functools.partial(docs.schema, app, service, key is not None)
-    app.openapi = functools.cache(schema)  # type: ignore[method-assign]
     origins = origins or Origins()
     app.add_middleware(Gate, service=service, key=key, origins=origins)
     if origins.allowed:  # Outside the gate: preflights have no key, and pages may read refusals.

@@ -118,7 +118,7 @@ class Connection(HttpToolsProtocol):
         elif self._unanswered:
             self._clear_deadline()
         else:
-            self._set_deadline(IDLE_SECONDS)
+            self._set_deadline(max(IDLE_SECONDS, self._group.client_seconds))
 
     def _set_deadline(self, seconds: float) -> None:
         self._clear_deadline()

@@ -6,12 +6,12 @@ import functools
 from importlib import resources
 from typing import Any
 
-from fastapi import FastAPI
 from fastapi.openapi.docs import get_swagger_ui_html
+from starlette.requests import Request
 from starlette.responses import Response
 
 from graphrt.serve.fields import routes
-from graphrt.serve.replies import Refusal
+from graphrt.serve.replies import Refusal, reply
 from graphrt.serve.service import Service, public_name
 from graphrt.tasks.model import Model
 
@@ -46,19 +46,20 @@ def _read(name: str) -> bytes:
     return (resources.files("fastapi_swagger.resources") / name).read_bytes()
 
 
-def schema(app: FastAPI, service: Service, keyed: bool) -> dict[str, Any]:
+@router.get("/openapi.json", include_in_schema=False)
+async def schema(request: Request) -> Response:
     """FastAPI's own OpenAPI document, with examples."""
-    document = FastAPI.openapi(app)
+    document, service = request.app.openapi(), Service.of(request)
     document["servers"] = [{"url": "."}]
     for path, example in _examples(service).items():
         body = document["paths"][path]["post"]["requestBody"]
         body["content"]["application/json"]["example"] = example
     (name,) = document["paths"]["/v1/models/{name}"]["get"]["parameters"]
     name["example"] = next(iter(service.models))
-    if keyed:  # For the page's Authorize button.
+    if request.app.state.keyed:  # For the page's Authorize button.
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
-    return document
+    return reply(document)
 
 
 def _examples(service: Service) -> dict[str, dict[str, Any]]:

@@ -75,7 +75,7 @@ def listed(given: str | list[Any]) -> list[Any]:
 
 
 class _Route(APIRoute):
-    """FastAPI would drop unknown query parameters, and all but the last of a repeated name."""
+    """FastAPI would drop unknown parameters, a GET's body, and the first of a repeated name."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -86,6 +86,8 @@ class _Route(APIRoute):
                 if name not in known or len(request.query_params.getlist(name)) > 1:
                     fault = "is given twice" if name in known else "is not supported here"
                     raise Refusal(f"the query parameter {quoted(name)} {fault}", param=quoted(name))
+            if request.method == "GET" and int(request.headers.get("content-length", 0)):
+                raise Refusal("a GET takes no body")
             return await handle(_Request(request.scope, request.receive))
 
         return checked
