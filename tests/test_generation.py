@@ -256,6 +256,9 @@ def test_a_chat_reads_only_what_is_new(model, monkeypatch):
         "{{ 'a' * 10 ** 10 }}",
         "{{ messages.clear() }}",
         "{% if %}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set n = namespace(s='ab') %}{% for a in range(40) %}{% set n.s = n.s ~ n.s %}"
+        "{% endfor %}",
     ],
 )
 def test_a_template_cannot_leave_its_sandbox(template):

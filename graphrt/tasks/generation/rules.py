@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from graphrt.formats.generation import GenerationSettings
+from graphrt.formats.tokenizer_faults import blames_tokenizer
 from graphrt.formats.tokenizer_files import Pipeline
 from graphrt.graph.op import Array
 from graphrt.tasks.generation.sampling import penalise
@@ -29,7 +30,7 @@ class Rules:
     ) -> None:
         """The decoder reads `start` tokens, its `prompt` or one that stands for it, then writes."""
         self.ends, self.most = settings.eos_token_id, most
-        self._given, self._decode = settings.others, pipeline.backend.decode
+        self._given, self._decode = settings.others, blames_tokenizer(pipeline.backend.decode)
         self._prompt, self._start = prompt, start
 
     def apply(self, logits: Array, earlier: Sequence[int], written: int) -> bool:

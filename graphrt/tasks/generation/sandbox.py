@@ -9,11 +9,23 @@ from typing import Any
 
 from jinja2 import Environment, Template, nodes, pass_context
 from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 BUDGET = "the budget"  # No template can spell it.
+_LONGEST_REPEAT = 2**20
 _SIZED = (str, list, tuple, dict, range)
 _WIDE_FIELD = re.compile(r"(%|\{[^{}]*:)[^{}\s]{0,3}\d{7}")  # As in "%0999999999d".
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        sizes = (abs(x) if isinstance(x, int | float) else len(x) for x in (left, right))
+        if operator == "**" or next(sizes) * next(sizes) > _LONGEST_REPEAT:
+            raise SecurityError("it asks for too much memory")
+        return super().call_binop(context, operator, left, right)
 
 
 @dataclass

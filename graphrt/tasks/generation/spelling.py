@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from graphrt.formats.tokenizer_faults import blames_tokenizer
 from graphrt.formats.tokenizer_files import Pipeline
 
 _UNFINISHED = "\ufffd"
@@ -14,7 +15,7 @@ class Speller:
     """Only whole characters come out, and nothing that may be the start of a stop string."""
 
     def __init__(self, pipeline: Pipeline, before: Sequence[int], stops: Sequence[str]) -> None:
-        self._decode, self._stops = pipeline.backend.decode, stops
+        self._decode, self._stops = blames_tokenizer(pipeline.backend.decode), stops
         # Whether a token starts with a space depends on there being one before it.
         self._lead, self._new = list(before[-1:]), list[int]()
         while self._decode(self._lead).startswith(_UNFINISHED) and len(self._lead) < min(

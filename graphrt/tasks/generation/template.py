@@ -8,30 +8,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from graphrt.errors import InputError, ModelError, sketch
+from graphrt.tasks.generation.sandbox import BUDGET, Budget, Sandbox, metered
 from graphrt.tasks.texts import check_text
 
-_LONGEST_REPEAT = 2**20
-_BESIDE_CONTENT = (
-    "tool_calls",
-    "function_call",
-    "audio",
-    "images",
-)  # These are part of what is said.
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-
-    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = (abs(x) if isinstance(x, int | float) else len(x) for x in (left, right))
-        if operator == "**" or next(sizes) * next(sizes) > _LONGEST_REPEAT:
-            raise SecurityError("it asks for too much memory")
-        return super().call_binop(context, operator, left, right)
+# These keys of a message are part of what it says.
+_BESIDE_CONTENT = ("tool_calls", "function_call", "audio", "images")
 
 
 class _Generation(Extension):
@@ -50,9 +34,10 @@ def _refuse(message: str) -> NoReturn:
 
 @functools.lru_cache(maxsize=8)
 def _compiled(template: str) -> Any:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    return sandbox.from_string(
+    return metered(
+        sandbox,
         template,
         {
             "raise_exception": _refuse,
@@ -80,7 +65,9 @@ def render(
     for each in messages:
         check(each["content"] or "")
     try:
-        given = {**tokens, "messages": messages, "add_generation_prompt": True}
+        size = len(str(messages))
+        budget = Budget(2**20 + 16 * size + 64 * len(messages) ** 2, longest=2**24 + 16 * size)
+        given = {**tokens, "messages": messages, "add_generation_prompt": True, BUDGET: budget}
         text = str(_compiled(template).render(given))
     except InputError:
         raise
