@@ -8,13 +8,14 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from graphrt.errors import Error, InputError
 from graphrt.files import new_folder
 from graphrt.runtime.system import available_cpus
 from graphrt.tables.batch import Batch, import_parquet, match_columns, no_such_columns
+from graphrt.tables.metadata import range_index
 from graphrt.tables.writing import free_name, with_results
 from graphrt.tasks.jobs import JOBS, items_of
 from graphrt.tasks.model import Model, load
@@ -83,51 +84,75 @@ def run(
     arrow = import_parquet()
     import pyarrow.dataset
 
-    files, count, first = _survey(arrow, sources)
+    given = _survey(arrow, sources)
     # This finds most faults before a cluster starts, and fills the cache for the actors here.
-    sample = Apply(model, **arguments)(first)
+    sample = Apply(model, **arguments)(given.first)
     with new_folder(output) as draft:
-        if count:
-            _map(model, arguments, files, draft, cpus, batch_size, count)
+        if given.rows:
+            _map(model, arguments, given, draft, sample.schema, cpus, batch_size)
         else:
             arrow.parquet.write_table(sample, draft / "empty.parquet")
-        if (written := pyarrow.dataset.dataset(draft).count_rows()) != count:
+        if (written := pyarrow.dataset.dataset(draft).count_rows()) != given.rows:
             raise InputError(
-                f"{written:,} of {count:,} rows arrived; every node must see {output.parent}"
+                f"{written:,} of {given.rows:,} rows arrived; every node must see {output.parent}"
             )
 
 
-def _survey(arrow: Any, sources: Sequence[Path]) -> tuple[list[str], int, Any]:
-    """All the files, in order, the number of their rows, and a table of the first."""
+class _Input(NamedTuple):
+    files: list[str]  # In order.
+    rows: int
+    first: Any  # A table of one row, in types that hold every file's.
+
+
+def _survey(arrow: Any, sources: Sequence[Path]) -> _Input:
     import pyarrow.dataset
 
-    columns, files, count, first = set[tuple[frozenset[str], ...]](), list[str](), 0, None
+    schemas, files, rows, first = list[Any](), list[str](), 0, None
     for source in sources:
         try:
             dataset = pyarrow.dataset.dataset(source.absolute(), partitioning="hive")
             for part in dataset.get_fragments():
                 files.append(part.path)
-                columns.add(
-                    tuple(frozenset(x.names) for x in (part.physical_schema, dataset.schema))
-                )
-                if len(columns) > 1:  # Ray would keep only the first file's.
+                rows += (count := part.count_rows())
+                schemas.append(schema := part.physical_schema)
+                for key in pyarrow.dataset.get_partition_keys(part.partition_expression):
+                    if key not in schema.names:  # Ray reads a folder's key=value as a string.
+                        schemas[-1] = schemas[-1].append(arrow.field(key, "string"))
+                if set(schemas[-1].names) != set(schemas[0].names):  # Ray would drop some.
                     raise InputError(f"--ray needs {part.path} to have the columns of {files[0]}")
-            first, count = first or dataset.head(1), count + dataset.count_rows()
+                name, _ = range_index(schema, count) or (None, None)
+                if name is not None and len(sources) * len(dataset.files) > 1:
+                    raise InputError(
+                        f"{part.path} has its index {name!r} only as a range, which --ray cannot "
+                        "join to other files; save it with to_parquet(index=True)"
+                    )
+            first = first or dataset.head(1)
         except (arrow.ArrowException, OSError) as error:
             raise InputError(f"cannot read {source} as Parquet: {error}") from None
-    return files, count, first
+    if not files:
+        raise InputError(f"{sources[0]} holds no Parquet files")
+    try:
+        schema = arrow.unify_schemas(schemas, promote_options="permissive")
+        assert first is not None
+        return _Input(files, rows, first.select(schema.names).cast(schema))
+    except (arrow.ArrowException, KeyError) as error:
+        raise InputError(
+            f"--ray needs each column to have one type in all files: {error}"
+        ) from None
 
 
 def _map(
     model: Model,
     arguments: dict[str, Any],
-    files: list[str],
+    given: _Input,
     output: Path,
+    schema: Any,
     cpus: int,
     batch_size: int,
-    count: int,
 ) -> None:
-    ray = _connected()
+    ray, count = _connected(), given.rows
+    # Ray's reader drops the schema's notes, and with them pandas' index and types.
+    notes = {"schema": schema} if schema.metadata else {}
     try:
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         # Reading and writing would wait for ever if the actors held every CPU.
@@ -135,7 +160,7 @@ def _map(
             raise InputError(f"the cluster has no {cpus} CPUs on one node, and one more to spare")
         ray.data.DataContext.get_current().execution_options.preserve_order = True
         size = min(batch_size, -(-count // actors))  # Whole blocks go to actors.
-        rows = ray.data.read_parquet(files, file_extensions=None)  # Or it would skip .pq.
+        rows = ray.data.read_parquet(given.files, file_extensions=None)  # Or it would skip .pq.
         rows.repartition(target_num_rows_per_block=size).map_batches(
             Apply,
             fn_constructor_args=(model,),
@@ -144,7 +169,7 @@ def _map(
             batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=min(actors, count)),
             num_cpus=cpus,
-        ).write_parquet(str(output), min_rows_per_file=_ROWS_PER_FILE)
+        ).write_parquet(str(output), min_rows_per_file=_ROWS_PER_FILE, **notes)
     except ray.exceptions.RayError as error:
         # Ray keeps only the text of an actor's traceback.
         ours = re.findall(r"^graphrt\.errors\.\w+: (.*)", str(error), re.MULTILINE)

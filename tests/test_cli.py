@@ -100,7 +100,7 @@ def test_an_error_is_one_line_and_harms_no_file(run, tmp_path, arguments, messag
     assert (tmp_path / "kept.txt").read_text() == "precious"
 
 
-@pytest.mark.hub
+@pytest.mark.hub(quick=True)
 def test_the_readme_example():
     command = [
         sys.executable,

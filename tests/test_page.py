@@ -40,6 +40,7 @@ def show(browser, tmp_path):
     assert not faults
 
 
+@pytest.mark.slow
 def test_folding_search_details_and_the_arena(show):
     page = show(rt.inspect(rt.load(MODELS / "bert", precision="int16")).page("the cat"))
     assert page.locator(".box:has-text('soft_max')").count() == 1  # Of two layers.
@@ -73,6 +74,7 @@ def sly_graph():
     return g
 
 
+@pytest.mark.slow
 def test_names_stay_text(show):
     page = show(rt.inspect(sly_graph()).page())
     page.fill("#search", "onerror relu")
@@ -81,6 +83,7 @@ def test_names_stay_text(show):
     assert page.locator("img").count() == 0 and page.title().startswith("graph, f32")
 
 
+@pytest.mark.slow
 def test_a_graph_shows_itself_in_a_notebook(show):
     page = show(f"<meta charset=utf-8>{sly_graph()._repr_html_()}")
     inside = page.frame_locator("iframe")

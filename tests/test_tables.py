@@ -221,6 +221,7 @@ def test_tag_answer_and_fill_mask(run, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(run, tmp_path):
     peaks = []
     for count in (1, 1_000, 8_000):

@@ -132,6 +132,12 @@ def refuse_given(names: Sequence[str], where: str) -> None:
 
 def check_output(output: Path | None, source: str | Path | None) -> None:
     """A `source` of "-" is standard input."""
+    output = None if str(output) == "-" else output
+    if output and not output.is_absolute():
+        try:
+            Path.cwd()
+        except FileNotFoundError:
+            raise click.UsageError(f"cannot write {output}: the working folder is gone") from None
     if output and not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
     read = source and _regular_file(sys.stdin if str(source) == "-" else Path(source))

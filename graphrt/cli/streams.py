@@ -31,12 +31,11 @@ class _Closed(io.RawIOBase):
 @contextmanager
 def standard_streams() -> Iterator[None]:
     # A file that is opened later must not get one of these numbers, and with it stray messages.
-    # Input and output are opened the wrong way round, so that /dev/stdin fails as they do.
-    for number, access in enumerate((os.O_WRONLY, os.O_RDONLY, os.O_WRONLY)):
+    for number in range(3):
         try:
             os.fstat(number)
         except OSError:
-            os.set_inheritable(os.open(os.devnull, access), True)
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     if _is_closed(sys.stdin):
         sys.stdin = io.TextIOWrapper(io.BufferedReader(_Closed("standard input")), "utf-8")
     if _is_closed(sys.stdout):
