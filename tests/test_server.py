@@ -342,7 +342,7 @@ def test_chat_clients_send_nothing_that_is_refused():
         again = model.chat([*asked, {"role": "assistant", "content": wanted}, *asked], 5, 0)
         completions = openai.OpenAI(**place).chat.completions
         with completions.stream(messages=asked, **options) as stream:
-            said = stream.get_final_completion().choices[0].message
+            said = stream.until_done().current_completion_snapshot.choices[0].message
         for message in (said, said.model_dump(), reply.choices[0].message):
             found = completions.create(messages=[*asked, message, *asked], **options)
             assert found.choices[0].message.content == again
