@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
 from importlib import metadata
-from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -26,9 +25,7 @@ from graphrt.serve.service import Service
 from graphrt.serve.tei import embedding, root, scoring, status, tokens
 from graphrt.tasks.model import Model
 
-_REFUSALS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"description": "A refusal with its cause, in the form of the route's protocol."}
-}
+_ROUTES = (embedding, openai, scoring, cohere, root, completions, extras, tokens, status, docs)
 
 
 def create_app(
@@ -54,19 +51,8 @@ def create_app(
         lifespan=lifespan,
     )
     app.state.service, app.state.keyed = service, key is not None
-    for module in (
-        embedding,
-        scoring,
-        root,
-        tokens,
-        status,
-        openai,
-        completions,
-        cohere,
-        extras,
-        docs,
-    ):
-        app.include_router(module.router, responses=_REFUSALS)
+    for module in _ROUTES:  # `include_router` would nest them, and each level slows every request.
+        app.router.routes += module.router.routes
     for kind in (Error, Refusal, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refused)
     origins = origins or Origins()

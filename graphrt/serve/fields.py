@@ -20,6 +20,9 @@ T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
 Text = Annotated[str, Field(min_length=0)]  # Any constraint has pydantic refuse lone surrogates.
 
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "A refusal with its cause, in the form of the route's protocol."}
+}
 _HARMLESS_PARAMETERS = ("api-version", "_")  # Azure's clients add one, and jQuery the other.
 
 
@@ -66,7 +69,7 @@ class Body(Fields):
 
 
 def routes(tag: str) -> APIRouter:
-    return APIRouter(tags=[tag], route_class=_Route)
+    return APIRouter(tags=[tag], route_class=_Route, responses=_REFUSALS)
 
 
 def listed(given: str | list[Any]) -> list[Any]:
