@@ -53,8 +53,8 @@ class Tokenizer:
 
     def whole(self, text: str, special: bool = True) -> list[int]:
         """All the ids of a text of any length."""
-        ids: list[int] = self.spans.find(text).ids.tolist()
-        return self.spans.single.fill(ids)["ids"] if special else ids
+        ids = self.spans.ids(text)
+        return list(self.spans.single.fill(ids)["ids"] if special else ids.tolist())
 
     def prompt_length(self, prompt: str) -> int:
         """The leading tokens that sentence-transformers' include_prompt=false does not pool."""

@@ -1,7 +1,8 @@
-"""The span of a context that answers a question, as transformers 4's pipeline chooses it."""
+"""The span of a context that answers a question, scored as transformers 4's pipeline scores it."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,8 +11,9 @@ import numpy as np
 
 from graphrt.errors import InputError
 from graphrt.formats.excerpts import READ_LIMIT
-from graphrt.formats.spans import Spans, windows
+from graphrt.formats.spans import check_windows, windows
 from graphrt.formats.tokenizer import Tokenizer
+from graphrt.formats.words import bounds
 from graphrt.graph.op import Array
 from graphrt.tasks.runner import Inputs, Split
 from graphrt.tasks.texts import Item
@@ -30,7 +32,10 @@ class Answer:
 
 class Reading(NamedTuple):
     context: str
-    spans: Spans
+    words: Array  # Each word's first token.
+    starts: Array  # Of each word.
+    ends: Array
+    blank: Array  # Whether each token is space between words.
     windows: list[slice]
     lead: int  # How many tokens come before the context in each window.
 
@@ -39,10 +44,10 @@ class Reading(NamedTuple):
 class Answerer:
     tokenizer: Tokenizer
 
-    def split(self, pair: Item) -> Split:
+    def split(self, pair: Item, most_tokens: int | None = None) -> Split:
         (question, context), finder = (pair[0], pair[1]), self.tokenizer.spans
         size = min(self.tokenizer.max_length, _WINDOW)
-        asked = finder.find(question[:READ_LIMIT]).ids.tolist()
+        asked = finder.ids(question[:READ_LIMIT])
         room = size - finder.pair.size - len(asked)
         if room < size // 8 + 1 or len(question) > READ_LIMIT:
             raise InputError(
@@ -50,41 +55,54 @@ class Answerer:
                 "shorten it, or check that it and the context are the right way round"
             )
         spans = finder.find(context)
-        if not asked or not len(spans.ids):
-            raise InputError(f"the {'context' if asked else 'question'} is empty")
+        if not len(asked) or not question.strip():
+            raise InputError("the question is empty")
+        if not spans.opens.any():
+            raise InputError("the context is empty")
         cuts = windows(len(spans.ids), room, min(_OVERLAP, size // 2, room * 7 // 8))
+        check_windows(cuts, size, most_tokens)
         lead = sum(map(len, finder.pair.runs[:2])) + len(asked)
-        batch: list[Inputs] = [finder.pair.fill(asked, spans.ids[cut].tolist()) for cut in cuts]
-        return Split(batch, Reading(context, spans, cuts, lead))
+        batch: list[Inputs] = [finder.pair.fill(asked, spans.ids[cut]) for cut in cuts]
+        blank = (spans.starts == spans.ends) & ~spans.opens
+        return Split(batch, Reading(context, *spans.words(), blank, cuts, lead))
 
     def join(self, reading: Reading, outputs: list[Array]) -> Answer:
-        """Spans that are the same words, in any case, pool their scores."""
-        places: dict[str, tuple[int, int]] = {}
-        totals: dict[str, float] = {}
+        """Spans that are the same words, in any case, pool their scores.
+
+        The answer lies at the place that any one window scored highest.
+        """
+        totals, best = defaultdict[str, float](float), dict[str, tuple[float, int, int]]()
         for cut, logits in zip(reading.windows, outputs, strict=True):
+            places = defaultdict[tuple[int, int], float](float)
             for start, end, score in _candidates(reading, cut, logits):
+                places[start, end] += score
+            for (start, end), score in places.items():
                 words = reading.context[start:end].lower()
-                places.setdefault(words, (start, end))
-                totals[words] = totals.get(words, 0) + score
-        best = max(totals, key=totals.__getitem__)
-        start, end = places[best]
-        return Answer(reading.context[start:end], start, end, totals[best])
+                totals[words] += score
+                if words not in best or score > best[words][0]:
+                    best[words] = score, start, end
+        words = max(totals, key=totals.__getitem__)
+        _, start, end = best[words]
+        return Answer(reading.context[start:end], start, end, totals[words])
 
 
 def _candidates(reading: Reading, cut: slice, logits: Array) -> Iterator[tuple[int, int, float]]:
     """A window's likeliest spans, best first, widened to whole words."""
-    _, starts, ends, words, _ = (field[cut] for field in reading.spans)
+    tokens = np.arange(cut.start, cut.stop)
+    # A span that ends in space ends with the word before; one that starts there, with the next.
+    closing = reading.words.searchsorted(tokens, side="right") - 1
+    opening = np.maximum(closing + reading.blank[cut], 0)
     # The first token stands for "no answer here", and takes its share of the probability.
-    logits = np.concatenate([logits[:1], logits[reading.lead : reading.lead + len(words)]])
+    logits = np.concatenate([logits[:1], logits[reading.lead : reading.lead + len(tokens)]])
     weights = np.exp(logits - logits.max(axis=0))
     opens, closes = (weights / weights.sum(axis=0))[1:].T
-    lasts = np.arange(len(words))[:, None] + np.arange(_LONGEST_ANSWER)
-    scores = np.where(
-        lasts < len(words), opens[:, None] * closes.take(lasts, mode="clip"), -1
-    ).ravel()
+    lasts = np.arange(len(tokens))[:, None] + np.arange(_LONGEST_ANSWER)
+    possible = (lasts < len(tokens)) & (closing.take(lasts, mode="clip") >= opening[:, None])
+    scores = np.where(possible, opens[:, None] * closes.take(lasts, mode="clip"), -1).ravel()
     likeliest = np.argpartition(-scores, _CANDIDATES)[:_CANDIDATES]
-    for index in sorted(likeliest.tolist(), key=lambda index: (-scores[index], index)):
-        if scores[index] >= 0:
-            first = np.searchsorted(words, words[index // _LONGEST_ANSWER])
-            last = np.searchsorted(words, words[lasts.flat[index]], side="right") - 1
-            yield int(starts[first]), int(ends[last]), float(scores[index])
+    likeliest = likeliest[np.lexsort((likeliest, -scores[likeliest]))]
+    likeliest = likeliest[scores[likeliest] >= 0]
+    words = opening[likeliest // _LONGEST_ANSWER], closing[lasts.flat[likeliest]]
+    edges = (zip(reading.starts[n].tolist(), reading.ends[n].tolist(), strict=True) for n in words)
+    for first, last, score in zip(*edges, scores[likeliest].tolist(), strict=True):
+        yield *bounds(reading.context, first, last), score

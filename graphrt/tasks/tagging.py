@@ -1,4 +1,4 @@
-"""Entities, as transformers' token-classification pipeline groups them with `first`.
+"""Entities: runs of whole words, each word with the label of its first token.
 
 A long text is read in overlapping windows, and each token is judged in the one whose edge it is
 furthest from. Words are grouped afterwards, so no entity is cut in two or found twice.
@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphrt.formats.spans import Spans, windows
+from graphrt.formats.spans import Spans, check_windows, windows
 from graphrt.formats.tokenizer import Tokenizer
+from graphrt.formats.words import bounds
 from graphrt.graph.op import Array
 from graphrt.tasks.runner import Split
+from graphrt.tasks.schemes import scheme_of
 from graphrt.tasks.texts import Item
 
 _OVERLAP = 128
@@ -36,27 +38,39 @@ class Reading(NamedTuple):
     windows: list[slice]
 
 
-@dataclass
 class Tagger:
-    tokenizer: Tokenizer
-    labels: list[str]
+    def __init__(self, tokenizer: Tokenizer, labels: list[str]) -> None:
+        self._tokenizer, self._scheme = tokenizer, scheme_of(tuple(labels))
 
-    def split(self, text: Item) -> Split:
+    def split(self, text: Item, most_tokens: int | None = None) -> Split:
         assert isinstance(text, str)
-        spans, template = self.tokenizer.spans.find(text), self.tokenizer.spans.single
-        room, count = self.tokenizer.max_length - template.size, len(spans.ids)
-        cuts = windows(count, room, min(_OVERLAP, room // 2)) if count else []
-        return Split(
-            [template.fill(spans.ids[x].tolist()) for x in cuts], Reading(text, spans, cuts)
-        )
+        spans, template = self._tokenizer.spans.find(text), self._tokenizer.spans.single
+        room, count = self._tokenizer.max_length - template.size, len(spans.ids)
+        cuts = windows(count, room, min(_OVERLAP, room // 2)) if spans.opens.any() else []
+        check_windows(cuts, self._tokenizer.max_length, most_tokens)
+        return Split([template.fill(spans.ids[x]) for x in cuts], Reading(text, spans, cuts))
 
     def join(self, reading: Reading, outputs: list[Array]) -> list[Entity]:
         text, spans, cuts = reading
         if not cuts:
             return []
-        lead = len(self.tokenizer.spans.single.runs[0])
-        seams = [0, *((a.stop + b.start) // 2 for a, b in itertools.pairwise(cuts)), len(spans.ids)]
-        scores = np.concatenate(
+        verdicts = self._verdicts(reading, list(map(_likeliest, outputs)))
+        labels, (tokens, starts, ends) = verdicts[:, 0].astype(np.int32), spans.words()
+        # Models are taught a word's label on the lone mark of its start, or on its first letters.
+        tokens += (spans.ends[tokens] == starts) & self._scheme.outside[labels[tokens]]
+        labels, scores, entities = labels[tokens], verdicts[tokens, 1], []
+        for first, last in self._scheme.entities(labels):
+            start, end = bounds(text, *((starts.item(n), ends.item(n)) for n in (first, last)))
+            score = sum(scores[first : last + 1].tolist()) / (last + 1 - first)
+            kind = self._scheme.kinds[labels[first]]
+            entities.append(Entity(kind, start, end, text[start:end], score))
+        return entities
+
+    def _verdicts(self, reading: Reading, outputs: list[Array]) -> Array:
+        """Each token's row, from the window whose edge it is furthest from."""
+        cuts, lead = reading.windows, len(self._tokenizer.spans.single.runs[0])
+        seams = [0, *((a.stop + b.start) // 2 for a, b in itertools.pairwise(cuts)), cuts[-1].stop]
+        return np.concatenate(
             [
                 output[lead + start - cut.start : lead + stop - cut.start]
                 for output, cut, (start, stop) in zip(
@@ -64,24 +78,9 @@ class Tagger:
                 )
             ]
         )
-        firsts = np.flatnonzero(np.r_[True, ~spans.continues[1:]])
-        lasts, scores = np.r_[firsts[1:], len(spans.ids)] - 1, scores[firsts]
-        columns = scores.argmax(axis=1), spans.starts[firsts], spans.ends[lasts], scores.max(axis=1)
-
-        groups: list[list[tuple[str, int, int, float]]] = []
-        for number, start, end, score in zip(*(column.tolist() for column in columns), strict=True):
-            label = self.labels[number]
-            if not groups or label.startswith("B-") or _kind(label) != _kind(groups[-1][-1][0]):
-                groups.append([])
-            groups[-1].append((label, start, end, score))
-        entities = []
-        for words in groups:
-            if (label := words[0][0].split("-", 1)[-1]) != "O":
-                start, end = words[0][1], words[-1][2]
-                score = sum(word[3] for word in words) / len(words)
-                entities.append(Entity(label, start, end, text[start:end], score))
-        return entities
 
 
-def _kind(label: str) -> str:
-    return label[2:] if label.startswith(("B-", "I-")) else label
+def _likeliest(scores: Array) -> Array:
+    """For each token, the number of its likeliest label, and that label's score."""
+    labels = scores.argmax(axis=1)
+    return np.array([labels, scores[np.arange(len(labels)), labels]], np.float32).T
