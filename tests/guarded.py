@@ -35,9 +35,9 @@ class Fenced:
             assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
 
 
-def run_guarded(graph, batch, precision="f32", parts=3):
+def run_guarded(graph, batch, precision="f32", parts=3, program=None):
     """Each sequence's outputs: from fenced buffers, and from an ordinary run."""
-    program = compile(graph, precision, threads=parts)
+    program = program or compile(graph, precision, threads=parts)
     executable, signature = program.executable, program.executable.signature
     planned = make_plan(graph.select(None), precision, choose_target())
     arrays, lengths = zip(*map(signature.bind, batch), strict=True)

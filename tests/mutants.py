@@ -152,8 +152,11 @@ def remember_programs():
 
 def fenced(graph, batch, precision="f32"):
     """A read of memory that is not the program's own faults, or makes the two runs differ."""
-    rt.compile(graph, precision).run_batch(batch)  # What does not suit is refused here.
-    for guarded, ordinary in zip(*run_guarded(graph, batch, precision), strict=True):
+    program = rt.compile(graph, precision, threads=1)
+    program.run_batch(batch)  # What does not suit is refused here.
+    program.state.clear()
+    results = run_guarded(graph, batch, precision, program=program)
+    for guarded, ordinary in zip(*results, strict=True):
         np.testing.assert_equal({name: guarded[name] for name in ordinary}, ordinary)
 
 

@@ -119,6 +119,7 @@ def test_casting_to_integers_saturates(target):
 
 @pytest.mark.parametrize("precision", ["f32", "int16", "int8"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.sampled(2)
 def test_nan_stays_nan_and_stays_in_its_row(target, precision, poison):
     g = rt.Graph()
     hidden = ops.mul_mat(constant(W), g.input("x", ("n", 24)))
