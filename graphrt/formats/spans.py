@@ -5,16 +5,17 @@ import re
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from graphrt.errors import InputError
+from graphrt.formats.tokenizer_faults import blames_tokenizer
 from graphrt.formats.tokenizer_files import Pipeline
 from graphrt.formats.words import place_tokens
+from graphrt.graph.op import Array
 
-Array = np.ndarray[Any, Any]
 _PIECE = 2**15  # Characters tokenised at once; the library takes a hundred bytes for each.
 _NO_IDS = np.empty(0, np.int32)
 _LEAD = 64  # Characters read again before a piece, so that it is not taken for a text's start.
@@ -68,12 +69,14 @@ class SpanFinder:
         self._pipeline, self._backend = pipeline, pipeline.backend
         self._inner = getattr(self._backend.model, "continuing_subword_prefix", None)
 
+    @blames_tokenizer
     def ids(self, text: str) -> Array:
         if len(text) > _PIECE:
             return np.concatenate([self._read(text, *piece)[0] for piece in _pieces(text)])
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return np.array(encoding.ids, np.int32)
 
+    @blames_tokenizer
     def find(self, text: str) -> Spans:
         parts = [self._of_piece(text, start, stop) for start, stop in _pieces(text)]
         spans = (
@@ -92,6 +95,7 @@ class SpanFinder:
     def pair(self) -> Template:
         return self._template("a")
 
+    @blames_tokenizer
     def _template(self, second: str | None) -> Template:
         encoding, segments = self._backend.encode("a", second), dict[int, int]()
         runs = [list[tuple[int, int]]() for _ in range(3 if second else 2)]
@@ -101,6 +105,8 @@ class SpanFinder:
                 runs[len(segments)].append((token, segment * self._pipeline.has_segments))
             else:
                 segments[owner] = segment * self._pipeline.has_segments
+        if len(segments) != len(runs) - 1:
+            raise ValueError("its post-processor leaves a text out, or it has no token for 'a'")
         return Template(runs, list(segments.values()))
 
     @cached_property

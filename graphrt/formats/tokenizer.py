@@ -8,6 +8,7 @@ from graphrt.errors import InputError
 from graphrt.formats.excerpts import MARGIN, READ_LIMIT, Excerpts
 from graphrt.formats.plain_words import PlainWords
 from graphrt.formats.spans import SpanFinder
+from graphrt.formats.tokenizer_faults import blames_tokenizer
 from graphrt.formats.tokenizer_files import Pipeline
 
 _CHARACTERS_PER_TOKEN = 8  # More than prose needs, so the first excerpt is nearly always enough.
@@ -22,6 +23,7 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """Never changes once built, so threads may share it."""
 
+    @blames_tokenizer
     def __init__(self, pipeline: Pipeline, max_length: int) -> None:
         self._pipeline, self._backend = pipeline, pipeline.backend
         self._excerpts = Excerpts(self._pipeline)
@@ -36,6 +38,7 @@ class Tokenizer:
         self._room(texts=1)
         self._run("")  # Sets up the library's globals now, before a fork can interrupt that.
 
+    @blames_tokenizer
     def encode(self, item: str | tuple[str, str]) -> Encoded:
         if not isinstance(item, str):
             return self._encode_kept(item)
@@ -64,6 +67,7 @@ class Tokenizer:
     def mask_places(self, encoded: Encoded) -> list[int]:
         return [place for place, token in enumerate(encoded.ids) if token == self._mask]
 
+    @blames_tokenizer
     def decode(self, token: int) -> str:
         return str(self._backend.decode([token], skip_special_tokens=False))
 

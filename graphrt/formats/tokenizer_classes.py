@@ -247,7 +247,11 @@ def choose_family(files: TokenizerFiles, config: Settings) -> Family:
     if (family := CLASSES.get(name.removesuffix("Fast"))) is None:
         wanted = "a class that it knows, or TokenizersBackend if tokenizer.json is the whole of it"
         raise source.refusal("tokenizer_class", wanted)
-    steps = [files.stored.values.get(key) for key in ("normalizer", "pre_tokenizer", "decoder")]
-    if family.build is _llama and b'"ByteLevel"' in orjson.dumps(steps):
+    if family.build is _llama and '"ByteLevel"' in _stages(files):
         return _STORED
     return family._replace(has_segments=True) if model_type == "albert" else family
+
+
+def _stages(files: TokenizerFiles) -> str:
+    keys = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+    return orjson.dumps([files.stored.values.get(key) for key in keys]).decode()

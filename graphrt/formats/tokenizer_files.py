@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, processors
 from graphrt.errors import InputError
 from graphrt.formats.settings import Settings, reading
 from graphrt.formats.tokenizer_classes import CLASSES, Family, choose_family
+from graphrt.formats.tokenizer_faults import check_backend
 from graphrt.formats.tokenizer_settings import ROLES, TokenizerFiles
 
 _UNSET_LENGTH = 1e20  # transformers writes about 1e30 for "no limit".
@@ -51,17 +52,19 @@ class Pipeline:
     @staticmethod
     def of(record: Settings) -> Pipeline:
         backend = Tokenizer.from_str(record.need("backend", str))
+        kind = record.choice("kind", ("bert", "roberta", "other"), "other")
+        check_backend(backend, kind)
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = record.need("splits_special_tokens", bool)
         ids, names = record.section("roles"), record.section("named_tokens")
         roles = {role: ids.need(role, int) for role in ids.values}
-        spelt = {f"{role}_token": backend.id_to_token(n) for role, n in roles.items()}
-        if None in spelt.values():
+        spelt = {f"{role}_token": backend.id_to_token(n) or "" for role, n in roles.items()}
+        if not all(spelt.values()):
             raise record.refusal("roles", "ids of its tokens")
         return Pipeline(
             backend,
-            record.choice("kind", ("bert", "roberta", "other"), "other"),
+            kind,
             # A file may have only the second for ALBERT, all of whose pairs need segments.
             record.need("has_segments", bool) or record.need("answers_have_segments", bool),
             record.need("cuts_left", bool),
@@ -105,11 +108,11 @@ def _refuse_unfollowed(files: TokenizerFiles, config: Settings) -> None:
     unfollowed = ["fast_tokenizer_files", "gguf_file"]
     if not files.stored.values:
         unfollowed += ["vocab", "merges", "tokenizer_truncation"]
-    if config.get("model_type", str, "mistral").startswith(("mistral", "ministral")):
+    if config.get("model_type", str, "").startswith(("mistral", "ministral")):
         unfollowed.append("fix_mistral_regex")
     for key in unfollowed:
         if settings.values.get(key):
-            raise settings.refusal(key, "that to be in tokenizer.json, and the setting removed")
+            raise settings.refusal(key, "it unset, with the whole tokenizer in tokenizer.json")
 
 
 def _assemble(files: TokenizerFiles, family: Family, lower_case: bool) -> Pipeline:

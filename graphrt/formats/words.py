@@ -6,11 +6,12 @@ spaces round names, a word may begin at any character. Combining marks stay with
 
 import sys
 import unicodedata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from graphrt.graph.op import Array
+
 # The kinds of character. Neighbours of the same kind are one word, from _LETTER on.
 _UNSEEN, _INVISIBLE, _MARK, _SPACE, _ALONE, _SYMBOL, _LETTER, _FLAG = range(8)
 _KINDS = np.full(sys.maxunicode + 1, _UNSEEN, np.uint8)  # Filled in as characters are met.
@@ -35,7 +36,7 @@ _DELIMITERS = (
     "\u3008\u3009\u300a\u300b\u300c\u300d\u300e\u300f\u3010\u3011\uff01\uff08\uff09\uff0c\uff1a"
     "\uff1b\uff1f"
 )
-_BRACKETS = ("()", "[]", "{}", "\uff08\uff09", "\u300a\u300b", "\u300c\u300d")
+_BRACKETS = tuple(zip("([{\uff08\u300a\u300c", ")]}\uff09\u300b\u300d", strict=True))
 
 
 class Places(NamedTuple):

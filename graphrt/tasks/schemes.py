@@ -3,11 +3,11 @@
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from graphrt.graph.op import Array
+
 # B begins, I and M go on, E and L end, and S and U are an entity of one word.
 _ROLE = "(?P<role>[BIMELSUbimelsu])"
 _PREFIXED, _SUFFIXED = (
