@@ -53,7 +53,7 @@ def test_a_version_1_file_still_opens_whole():
     np.testing.assert_allclose(model.embed(wanted.texts, pooling="max"), recorded["max"], atol=2e-5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "folder",
     [

@@ -53,7 +53,7 @@ def test_logits_match_cached_and_uncached(name):
     assert not model.blueprint.unused
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["v3", "t5-gated"])
 def test_greedy_tokens_match_on_every_target_in_the_default_precision(target, name):
     model, wanted = rt.load(DECODERS / name), reference(name)

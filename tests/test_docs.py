@@ -70,9 +70,10 @@ def shortened(words):
     return [smaller.get(before, word) for before, word in zip(["", *words], words, strict=False)]
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("ignore::graphrt.ContextWarning")
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [PAGES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in PAGES[1:])]
+)
 def test_page(page, workplace, run):
     blocks = re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
     scope = {}

@@ -47,7 +47,7 @@ def test_kernels_match_the_decoded_weights(target, name, precision):
     program = rt.compile(g, precision, threads=3)
     assert any(np.shares_memory(x, blocks) for x in program.executable.shared.values())
     assert all(x.nbytes <= blocks.nbytes for x in program.executable.shared.values())
-    guarded, ordinary = run_guarded(g, batch, precision)
+    guarded, ordinary = run_guarded(g, batch, precision, program=program)
     for inputs, found, again in zip(batch, guarded, ordinary, strict=True):
         np.testing.assert_array_equal(found["rows"], table[inputs["ids"]])
         wanted = inputs["x"] @ table.T.astype("f8")

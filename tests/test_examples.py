@@ -82,7 +82,7 @@ def test_bert_pytorch(tmp_path):
         np.testing.assert_allclose(scores, wanted["scores"], atol=1e-5)
 
 
-@pytest.mark.hub(quick=True)
+@pytest.mark.hub
 def test_semantic_search():
     assert "nectar" in run("semantic_search.py", "What do bees collect?").splitlines()[0]
 

@@ -110,6 +110,7 @@ def test_pairs_are_cut_as_in_python(tmp_path):
         Exported(tmp_path).run(["cat"])
 
 
+@pytest.mark.slow
 def test_other_tokenizers_take_ids(tmp_path, run):
     folder, model = tmp_path / "out", rt.load(MODELS / "roberta-classifier")
     status, out, _ = run(

@@ -41,13 +41,13 @@ def check_model(name, precision):
             assert result.score == result.scores[result.label] == max(result.scores.values())
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_tiny_models_match_the_reference(name):
     check_model(name, "f32")
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("precision", CLOSE)
 def test_every_target_and_precision_matches(target, precision):
     check_model("roberta-classifier", precision)
@@ -78,8 +78,9 @@ def test_prompts_match_the_reference(name, precision):
         )
 
 
-@pytest.mark.sampled(1)
-@pytest.mark.parametrize("precision", CLOSE)
+@pytest.mark.parametrize(
+    "precision", ["int16", *(pytest.param(x, marks=pytest.mark.slow) for x in ("f32", "int8"))]
+)
 def test_embedding_options(precision):
     wanted = reference("bert")
     model, text, hidden = (

@@ -39,16 +39,14 @@ def test_compiled_matches_interpreted(target, precision, feature, number):
         with pytest.raises(rt.InputError, match=">= 0"):
             rt.compile(graph).run_batch(batch)
         return
-    for wanted, fenced, ordinary in zip(
-        expected, *run_guarded(graph, batch, precision), strict=True
-    ):
+    program = rt.compile(graph, precision, threads=3)
+    results = run_guarded(graph, batch, precision, program=program)
+    for wanted, fenced, ordinary in zip(expected, *results, strict=True):
         check(fenced, wanted, precision)
         for name in wanted.keys() - graph.states:
             np.testing.assert_array_equal(fenced[name], ordinary[name], strict=True)
 
-    if feature == "state":  # The program carries it from one run to the next.
-        program = rt.compile(graph, precision)
-        program.run_batch(batch)
+    if graph.states:  # The program carries it from one run to the next.
         fresh = [{k: x for k, x in item.items() if k not in graph.states} for item in batch]
         results = program.run_batch(fresh)
         for item, before, found, state in zip(fresh, expected, results, program.state, strict=True):

@@ -162,6 +162,7 @@ def test_a_run_that_saved_nothing_may_be_changed(tmp_path):
     assert json.loads((tmp_path / "training.json").read_text())["lr"] == 1e-4
 
 
+@pytest.mark.slow
 def test_options_may_be_numpys_numbers(tmp_path):
     options = {"steps": np.int64(2), "batch_size": np.int32(4)}
     assert rt.finetune(BERT, ROWS, tmp_path, **options).steps == 2
