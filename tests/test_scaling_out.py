@@ -86,6 +86,8 @@ def test_the_batch_callable_needs_no_cluster():
     np.testing.assert_allclose(scores, wanted.scores[: len(wanted.texts)], atol=2e-5)
     with pytest.raises(rt.InputError, match="null as its 'review'"):
         apply(pa.table({"review": ["a", None]}))
+    with pytest.raises(rt.InputError, match="tag cannot take the columns"):
+        Apply(wanted.model, "tag", columns=["a", "b"])
 
 
 def test_ray_options_are_checked_before_a_cluster_starts(run, tmp_path):

@@ -61,6 +61,11 @@ def test_a_file_as_people_save_it_gives_the_clean_result(run, tmp_path, name):
     np.testing.assert_allclose([row["embedding"] for row in rows], VECTORS, atol=1e-5)
 
 
+def test_spaces_after_every_delimiter_are_no_part_of_the_cells(run):
+    output = run(*EMBED, "--json", "--input-format", "csv", stdin=b'id, text\n1, "a, b"\n2, c\n')[1]
+    assert [row["text"] for row in records(output)] == ["a, b", "c"]
+
+
 def test_one_column_may_have_unquoted_commas_and_tabs_may_have_bare_quotes(run):
     output = run(*EMBED, "--json", "--input-format", "csv", stdin=b'text\na, b; c\n"d ""e"""\n')[1]
     assert [row["text"] for row in records(output)] == ["a, b; c", 'd "e"']
@@ -306,6 +311,7 @@ def test_several_files_are_read_in_order_each_in_its_format(run, tmp_path):
         (table(), "csv"),
         (table(";", quoting=csv.QUOTE_ALL), "csv"),
         (table("\t"), "tsv"),
+        (table(before="Our texts\r\n,\r\n"), "csv"),
         ("id,text\n", "csv"),
         ("text\nthe cat\n", "csv"),
         (",Review Text,Stars\n0,Fine,3\n1,Dull,1\n", "csv"),

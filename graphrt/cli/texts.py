@@ -61,7 +61,7 @@ class Texts:
     def sources(self) -> Iterator[Source]:
         counter, moved = itertools.count(), self.sorted or len(self.files) > 1
         for file in self.files:
-            form = self.format or ("parquet" if file.is_dir() else format_of(file))
+            form = self.format or ("parquet" if _is_folder(file) else format_of(file))
             assumed = not self.format and form == "lines"
             how = (self.plain if assumed else form, self.columns, self.batch_size, self.note)
             yield Source(file, *how, assumed, moved, counter)
@@ -98,6 +98,10 @@ class Texts:
             note(message)
 
 
+def _is_folder(file: Path) -> bool:
+    return str(file) != "-" and file.is_dir()
+
+
 def with_texts(
     otherwise: str = "standard input", batch_size: int = 1024
 ) -> Callable[[Command], Command]:
@@ -128,7 +132,7 @@ def with_texts(
             if prompts and files:
                 raise click.UsageError("give -p or -f, not both")
             for file in () if prompts else files or [Path("-")]:
-                if str(file) != "-" and file.is_dir() and not rest.get("on_ray"):
+                if _is_folder(file) and not rest.get("on_ray"):
                     raise click.UsageError(
                         f"{file} is a folder; only --ray reads one, of Parquet files"
                     )

@@ -31,6 +31,9 @@ def read_rows(
     if any(line.strip(f"{_DELIMITERS} \r\n") for line in top[:skipped]):
         note(f"{name} has its header on line {skipped + 1}; the lines above it are left out")
     dialect: dict[str, Any] = {"quoting": csv.QUOTE_NONE} if form == "tabs" else {}
+    # In a table that was typed as `id, text`, the spaces belong to the delimiters.
+    _, *later = _cells(top[skipped], delimiter)
+    dialect["skipinitialspace"] = bool(later) and all(cell.startswith(" ") for cell in later)
     rest = itertools.chain(top[skipped:], lines)
     reader = csv.reader(rest, delimiter=delimiter, strict=True, **dialect)
     number = skipped + 1

@@ -25,11 +25,15 @@ def table_format(lines: Sequence[str]) -> str | None:
     # One column has no delimiter. A list of single words may well begin with this one.
     if lines and lines[0].strip('" ').casefold() == "text":
         return "csv" if any(" " in line for line in lines[1:]) else None
+    lines = [line for line in lines if line.strip("".join(_FORMATS))]  # A spreadsheet's blank rows.
     for delimiter, name in _FORMATS.items():
         with suppress(csv.Error):
             rows = list(csv.reader(lines, delimiter=delimiter))
-            if rows and _is_header(rows[0], rows[1:]):
-                return name
+            for number, cells in enumerate(rows):
+                # Under a title, it takes more to be sure.
+                sure = number == 0 or ("text" in map(str.casefold, cells) and rows[number + 1 :])
+                if sure and _is_header(cells, rows[number + 1 :]):
+                    return name
     return None
 
 

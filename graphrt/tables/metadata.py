@@ -25,7 +25,8 @@ def range_index(schema: Any, rows: int) -> tuple[str | None, range] | None:
 def with_index(arrow: Any, part: Any, name: str | None, values: range) -> Any:
     """A record batch with its part of a range index as a column, which stays with each row."""
     field = _UNNAMED_INDEX if name is None or name in part.schema.names else str(name)
-    pandas = _pandas(part.schema) | {"index_columns": [field]}
+    pandas = _pandas(part.schema)
+    pandas["index_columns"] = [field]
     types = {"pandas_type": "int64", "numpy_type": "int64", "metadata": None}
     pandas["columns"].append({"name": name, "field_name": field} | types)
     notes = part.schema.metadata | {b"pandas": json.dumps(pandas)}
@@ -62,7 +63,7 @@ def _merged(described: Sequence[Any], written: Any, names: Mapping[str, str]) ->
     # The results' names are strings, so the others can no longer be numbers or tuples.
     levels = first.get("column_indexes") or []
     plain = len(levels) == 1 and levels[0].get("pandas_type") in ("unicode", "object")
-    return first | {
+    return dict(first) | {
         "index_columns": [names.get(x, x) if isinstance(x, str) else x for x in index],
         "columns": list(columns.values()),
         "column_indexes": levels if plain else [],
