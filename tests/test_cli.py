@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -154,3 +155,13 @@ def test_no_option_of_any_command_drops_a_value(run):
 def test_an_option_that_would_do_nothing_is_refused(run, arguments, option):
     status, _, errors = run(*arguments.split(), "-m", CLASSIFIER.model)
     assert status == 2 and errors.startswith(f"graphrt: {option} has no effect")
+
+
+def test_generation_settings_are_the_models_unless_given(run, tmp_path):
+    shutil.copytree(MODELS.with_name("decoders") / "llama", tmp_path / "llama")
+    settings = '{"num_beams": 4, "max_new_tokens": 3}'
+    (tmp_path / "llama" / "generation_config.json").write_text(settings)
+    command = ["generate", "-m", "llama", "--precision", "f32", "-p", "the cat", "--json"]
+    assert "num_beams" in run(*command)[2]
+    command += ["--generation-config", '{"num_beams": 1}']
+    assert [json.loads(run(*command, *n)[1])["tokens"] for n in ([], ["-n", 2])] == [3, 2]

@@ -1,6 +1,7 @@
 """The HTML page, in headless Chromium. It needs `chromium` on the PATH, and the `browser` extra."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from fixtures import MODELS
 import graphrt as rt
 from graphrt import ops
 from graphrt.drawing.boxes import Box, Fold, find_folds
+from graphrt.drawing.graphviz import lay_out
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 SLY = '</script><img src=x onerror="document.title=1">&lt;$data\u2028'
@@ -90,6 +92,16 @@ def test_a_graph_shows_itself_in_a_notebook(show):
     inside.locator(".box:has-text('relu')").click()
     assert "f32[n, 3]" in inside.locator("#details").inner_text()
     assert page.locator("img").count() == inside.locator("img").count() == 0
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_layout_runs_downwards_and_a_frame_holds_its_boxes(monkeypatch, frozen):
+    monkeypatch.setattr(sys, "frozen", frozen, raising=False)
+    placed = lay_out(dict.fromkeys(range(3), (50, 20)), [(0, 1), (1, 2)], [[1]])
+    first, second, third = (box[1] for box in placed["boxes"].values())
+    ((_, top, _, height),) = placed["frames"]
+    assert first < top < second < top + height < third
+    assert [arrow["ends"] for arrow in placed["arrows"]] == [[0, 1], [1, 2]]
 
 
 def test_the_largest_repeats_are_folded():

@@ -80,8 +80,10 @@ def lay_out(
 
 def _run_graphviz(source: str) -> Any:
     """In a process of its own, since Graphviz may take minutes and cannot be interrupted."""
-    if getattr(sys, "frozen", False) or not sys.executable:
-        raise Error("laying out a page needs a Python interpreter; write .dot instead")
+    if getattr(sys, "frozen", False) or not sys.executable:  # There is no Python to start.
+        import pygraphviz
+
+        return json.loads(pygraphviz.AGraph(string=source).draw(format="json0", prog="dot"))
     command = [sys.executable, "-P", "-c", _LAY_OUT, *map(str, sys.path)]
     done = subprocess.run(command, input=source.encode(), capture_output=True)
     if done.returncode:
