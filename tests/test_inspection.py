@@ -110,6 +110,7 @@ def test_a_profile_counts_the_work_and_its_trace_is_a_timeline():
         assert a["tid"] != b["tid"] or a["ts"] + a["dur"] <= b["ts"] + 1e-3
 
 
+@pytest.mark.slow
 def test_a_sound_model_passes_its_check(inspection):
     result = inspection.check(WANTED.texts[:2])
     assert result.passed and 0 < result.outputs["scores"].error < 3e-3
@@ -128,6 +129,7 @@ class Nearly(rt.Elementwise):
 
 @pytest.mark.parametrize("precision", ["f32", "int8"])
 @pytest.mark.parametrize("inside_attention", [False, True])
+@pytest.mark.sampled(1)
 def test_the_first_node_that_drifts_is_named(precision, inside_attention):
     g, rng = rt.Graph(), np.random.default_rng(0)
     x = g.input("x", ("n", 32))

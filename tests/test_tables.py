@@ -239,6 +239,7 @@ def test_memory_does_not_grow_with_the_file(run, tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_the_old_file_and_no_other(tmp_path, stop):
     (tmp_path / "out.jsonl").write_text("precious")
     command = [
@@ -401,6 +402,7 @@ def frame(index):
         pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", 1)], names=["group", None]),
     ],
 )
+@pytest.mark.sampled(3)
 def test_pandas_reads_back_its_index_and_types(run, tmp_path, index):
     def check(command, *files, order=lambda found: slice(None)):
         assert not run(*command, *files, "-o", "out.parquet", "--batch-size", 2)[0]
