@@ -77,6 +77,7 @@ def test_a_warm_start_does_not_import_the_compiler():
     assert answer(spawn(script))[1] == "[]"
 
 
+@pytest.mark.slow
 def test_precisions_targets_and_tasks_have_entries_of_their_own(monkeypatch):
     embed(), embed(precision="int16"), rt.load(WANTED.model).hidden_states(TEXT)
     monkeypatch.setenv("GRAPHRT_TARGET", "baseline")
@@ -127,6 +128,7 @@ def test_a_changed_builder_is_seen(copy, kind):
         np.testing.assert_allclose(embed(copy), VECTOR + shift, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_changed_graphrt_is_seen(tmp_path):
     package = shutil.copytree(Path(rt.__file__).parent, tmp_path / "graphrt")
     before = answer(spawn(cwd=tmp_path))[0]
@@ -214,6 +216,7 @@ def test_a_user_with_no_home_runs_uncached(monkeypatch):
     np.testing.assert_allclose(embed(), VECTOR, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_processes_may_race(folder, compiles):
     for process in [spawn() for _ in range(3)]:
         np.testing.assert_allclose(answer(process)[0], VECTOR, atol=3e-3)

@@ -180,6 +180,7 @@ def test_idle_helpers_use_no_cpu():
     assert time.process_time() - before < 0.05
 
 
+@pytest.mark.slow
 @linux
 def test_a_forked_child_works_even_if_the_parent_was_busy():
     script = """
@@ -197,6 +198,7 @@ def test_a_forked_child_works_even_if_the_parent_was_busy():
     assert finish(start(script)) == ["0"] * 5
 
 
+@pytest.mark.slow
 @linux
 def test_ctrl_c_stops_a_long_call_and_the_next_one_works():
     process = start("""
@@ -212,6 +214,7 @@ def test_ctrl_c_stops_a_long_call_and_the_next_one_works():
     assert finish(process) == ["interrupted", "True"]
 
 
+@pytest.mark.slow
 @linux
 def test_memory_levels_off_over_varied_lengths_and_repeated_loads():
     script = """
@@ -226,6 +229,7 @@ def test_memory_levels_off_over_varied_lengths_and_repeated_loads():
     assert third - second < 6 << 20
 
 
+@pytest.mark.slow
 def test_programs_may_be_freed_by_the_cycle_collector(monkeypatch):
     monkeypatch.setenv("MALLOC_PERTURB_", "7")  # Makes glibc spoil freed memory at once.
     script = """
