@@ -302,3 +302,18 @@ def test_words_of_any_text_are_in_order_and_have_no_space_at_their_edges(kind):
         assert (starts < ends).all() and (ends[:-1] <= starts[1:]).all(), ascii(text)
         words = [text[start:end] for start, end in zip(starts, ends, strict=True)]
         assert all(word and word == word.strip() for word in words), ascii(text)
+
+
+def test_a_vocabulary_needs_no_latin_letters():
+    stored = {"model": {"type": "BPE", "vocab": {"G": 0, "T": 1}, "merges": []}}
+    bases = make_pipeline(Path(), {"tokenizer_class": "TokenizersBackend"}, stored)
+    assert Tokenizer(bases, 9).whole("GTT") == [0, 1, 1]
+
+
+def test_windows_are_counted_before_they_are_made():
+    tokenizer, text = Tokenizer(pipeline("word pieces"), 16), "a " * 100
+    for task, item in ((Tagger(tokenizer, ["O"]), text), (Answerer(tokenizer), ("a", text))):
+        size = sum(len(window["ids"]) for window in task.split(item).sequences)
+        assert task.split(item, most_tokens=size).sequences
+        with pytest.raises(rt.InputError, match="split the work"):
+            task.split(item, most_tokens=size - 17)

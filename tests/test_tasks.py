@@ -61,11 +61,13 @@ def check_fill_mask(model, cases, close):
         np.testing.assert_allclose(scores, [[s for _, s in mask] for mask in wanted], atol=close)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", RESULTS["tiny"])
 def test_each_family_and_head_matches(name):
     globals()[f"check_{name.partition('.')[2]}"](tiny(name), RESULTS["tiny"][name], 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RESULTS["tiny"] if name.endswith("classify")])
 def test_each_family_fuses_and_matches_in_integers(name):
     model = tiny(name, "int16")
@@ -74,6 +76,7 @@ def test_each_family_fuses_and_matches_in_integers(name):
     assert verdicts and all(": fused" in verdict for verdict in verdicts)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("name", "changes", "scores"), RESULTS["cross_encoders"])
 def test_a_cross_encoders_activation_and_prompt(tmp_path, name, changes, scores):
     model = rt.load(copy_with_changes(MODELS / name, tmp_path / "m", changes), precision="f32")
@@ -125,6 +128,7 @@ def test_a_text_read_in_pieces_gives_the_same_entities(monkeypatch, family):
     assert model.tag(text) == whole and whole[-1].start > len(text) // 2
 
 
+@pytest.mark.slow
 def test_tagging_takes_memory_in_proportion_to_the_text():
     model, text = tiny("bert.tag"), "the cat sat on the mat " * 10_000
     model.tag("a")
@@ -191,6 +195,7 @@ def test_nomics_own_names_for_settings(tmp_path):
     check_classify(rt.load(folder, precision="f32"), RESULTS["tiny"]["nomic.classify"], 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(("task", "name"), [(t, name) for t in REAL for name in REAL[t]])
 def test_real_models_match(task, name):
@@ -201,6 +206,7 @@ def test_real_models_match(task, name):
         globals()[f"check_{task}"](model, cases, 1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_real_model_answers():
     name = "distilbert/distilbert-base-cased-distilled-squad"

@@ -42,6 +42,7 @@ def departs(name, change):
     return name == "Qwen2" and '"lstrip": true' in json.dumps(change)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", CLASSES)
 def test_each_setting_is_followed_or_refused_by_name(name, tmp_path):
     for number, wanted in CLASSES[name]["cases"]:

@@ -89,24 +89,31 @@ class SpanFinder:
 
     @cached_property
     def single(self) -> Template:
-        return self._template(None)
+        return self._template(texts=1)
 
     @cached_property
     def pair(self) -> Template:
-        return self._template("a")
+        return self._template(texts=2)
 
     @blames_tokenizer
-    def _template(self, second: str | None) -> Template:
-        encoding, segments = self._backend.encode("a", second), dict[int, int]()
-        runs = [list[tuple[int, int]]() for _ in range(3 if second else 2)]
+    def _template(self, texts: int) -> Template:
+        backend = self._backend
+        # Any text that has tokens will do. A vocabulary of DNA, say, may have none for "a".
+        spelt = itertools.chain("a", map(backend.id_to_token, range(backend.get_vocab_size())))
+        sample = next(x for x in spelt if x and backend.encode(x, add_special_tokens=False).ids)
+        encoding, segments = (
+            backend.encode(sample, sample if texts == 2 else None),
+            dict[int, int](),
+        )
+        runs = [list[tuple[int, int]]() for _ in range(texts + 1)]
         facts = zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True)
         for token, segment, owner in facts:
             if owner is None:
                 runs[len(segments)].append((token, segment * self._pipeline.has_segments))
             else:
                 segments[owner] = segment * self._pipeline.has_segments
-        if len(segments) != len(runs) - 1:
-            raise ValueError("its post-processor leaves a text out, or it has no token for 'a'")
+        if len(segments) != texts:
+            raise ValueError("its post-processor leaves a text out")
         return Template(runs, list(segments.values()))
 
     @cached_property
@@ -155,9 +162,8 @@ class SpanFinder:
         # WordPiece spells what follows a symbol as the rest of its word, and models learn it so.
         if self._inner:
             for place in after_symbol.nonzero()[0].tolist():
-                opens[place] &= not str(self._backend.id_to_token(ids[place])).startswith(
-                    self._inner
-                )
+                token = str(self._backend.id_to_token(ids[place]))
+                opens[place] &= not token.startswith(self._inner)
         marks = ids == self._word_start  # One that was added has the offsets of the next letter.
         blank |= marks
         (solid,) = (~blank).nonzero()

@@ -58,10 +58,8 @@ def place_tokens(text: str, starts: Array, ends: Array) -> Places:
             _KINDS[code] = _kind(chr(code))
         kinds = _KINDS.take(codes)
     (visible,) = ((kinds > _SPACE) | (kinds == _MARK)).nonzero()
-    firsts, lasts = (
-        visible[visible.searchsorted(starts)],
-        visible[visible.searchsorted(ends) - 1] + 1,
-    )
+    firsts = visible[visible.searchsorted(starts)]
+    lasts = visible[visible.searchsorted(ends) - 1] + 1
     own, before = kinds[firsts], kinds[firsts - 1]
     at_edge = (own != before) | (own < _LETTER)
     if least < _SPACE:  # Look past marks and invisible characters.
