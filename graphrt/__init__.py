@@ -9,6 +9,7 @@ from graphrt.errors import (
     InputError,
     ModelError,
     TruncationWarning,
+    UnusedWeightsWarning,
 )
 from graphrt.explain import inspect
 from graphrt.exporting import export
@@ -30,10 +31,11 @@ from graphrt.tasks.ranking import Ranked
 from graphrt.tasks.tagging import Entity
 from graphrt.train import finetune, pretrain
 
+__version__ = "0.2.0"
 __all__ = [
     "Answer", "Classification", "Config", "Context", "ContextWarning", "Elementwise", "Entity",
     "Error", "Filling", "Graph", "GraphError", "InputError", "Model", "ModelError", "Program",
-    "Ranked", "RowOp", "Tensor", "Tokens", "TruncationWarning", "Type", "Weights", "architecture",
-    "blocks", "compile", "convert", "export", "finetune", "inspect", "interpret", "load", "op",
-    "ops", "pretrain",
+    "Ranked", "RowOp", "Tensor", "Tokens", "TruncationWarning", "Type", "UnusedWeightsWarning",
+    "Weights", "architecture", "blocks", "compile", "convert", "export", "finetune", "inspect",
+    "interpret", "load", "op", "ops", "pretrain",
 ]  # fmt: skip

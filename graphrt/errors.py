@@ -1,7 +1,14 @@
 """Everything that a user can cause. Each message says what was wrong and what to do."""
 
+import os
 import reprlib
+import sys
+import traceback
+import warnings
+from contextlib import suppress
+from pathlib import Path
 
+PACKAGE = f"{Path(__file__).parent}{os.sep}"
 _BRIEF = reprlib.Repr()
 _BRIEF.maxother = 200
 
@@ -37,6 +44,18 @@ class TruncationWarning(UserWarning):
 
 class ContextWarning(UserWarning):
     """Generating stopped because the context was full."""
+
+
+class UnusedWeightsWarning(UserWarning):
+    """A user's builder does not read some of a checkpoint's tensors."""
+
+
+def warn(warning: Warning) -> None:
+    """Warn from the line at which the user called graphrt."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = next(depth for depth, file in enumerate(files) if not file.startswith(PACKAGE))
+    with suppress(ValueError):  # The standard error is closed.
+        warnings.warn(warning, stacklevel=inside + 1)
 
 
 def sketch(thing: object) -> str:

@@ -136,13 +136,15 @@ def test_a_plain_folder_is_mean_pooled():
 
 def test_a_cross_encoder_opens_like_a_plain_folder():
     assert sentence("cross-encoder") == SentenceSettings(
-        MODELS / "cross-encoder", activation="torch.nn.modules.activation.Sigmoid"
+        MODELS / "cross-encoder",
+        activation="torch.nn.modules.activation.Sigmoid",
+        kind="CrossEncoder",
     )
 
 
 def test_the_old_layout():
     assert sentence("sentence-old") == SentenceSettings(
-        MODELS / "sentence-old", modules=(Normalize(),), max_length=24
+        MODELS / "sentence-old", modules=(Normalize(),), max_length=24, kind="SentenceTransformer"
     )
     checkpoint = Checkpoint.read(MODELS / "sentence-old-dense")
     settings = checkpoint.sentence
@@ -165,6 +167,7 @@ def test_the_new_layout():
         include_prompt=False,
         prompts={"query": "the query: ", "document": "a film. "},
         default_prompt_name="query",
+        kind="SentenceTransformer",
     )
     assert sentence("sentence-truncated").truncate_dim == 10
     assert [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -56,6 +56,11 @@ class Config:
         if self.get(key, supported) != supported:
             raise self.settings.refusal(key, json.dumps(supported))
 
+    def expect(self, key: str, size: Dim) -> None:
+        """Refuse a config that states another size than the tensors have."""
+        if key in self and self[key] != size:
+            raise self.settings.refusal(key, f"{size}, as the weights have; check that they belong")
+
 
 class Maker(Protocol):
     """Supplies the tensors that a checkpoint lacks, for training."""
@@ -74,13 +79,22 @@ class Weights:
     """A checkpoint's tensors by their own names: `w.encoder.layer[0].output.dense.weight`.
 
     A whole name gives its tensor, as f32, and the start of one gives the weights below it. A name
-    is found with or without one leading prefix, such as `bert.`.
+    is found with or without one leading prefix. Of two models in a file, `prefix` chooses one.
     """
 
-    def __init__(self, tensors: Mapping[str, Stored], maker: Maker | None = None) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Stored], maker: Maker | None = None, prefix: str = ""
+    ) -> None:
         self._tensors, self._maker, self._path = tensors, maker, ""
         self._made: dict[str, Tensor] = {}
-        self._names = {name.partition(".")[2]: name for name in tensors} | {n: n for n in tensors}
+        others = other_models(tensors, prefix)
+        self._names: dict[str, str] = {}
+        self._twins: dict[str, str] = {}  # Tensors that differ only in their prefix.
+        for name in tensors:
+            first, _, rest = name.partition(".")
+            if first not in others and self._names.setdefault(rest, name) != name:
+                self._twins[rest] = name
+        self._names |= {name: name for name in tensors}
         self._sorted = sorted(self._names)
 
     def __getitem__(self, name: str | int | slice) -> Any:
@@ -125,7 +139,12 @@ class Weights:
 
     def tensor(self, name: str, shape: Sequence[Dim | None] | None = None) -> Tensor:
         """The named tensor, which must have this shape if one is given. None is any size."""
-        stored_name = self._names.get(self._path + name, self._path + name)
+        stored_name = self._names.get(asked := self._path + name, asked)
+        if asked in self._twins and asked != stored_name:
+            raise ModelError(
+                f"the checkpoint has both {stored_name} and {self._twins[asked]}; "
+                "save the one model that you want"
+            )
         if stored_name in self._made:
             tensor = self._made[stored_name]
         elif stored_name in self._tensors:
@@ -159,6 +178,12 @@ class Weights:
         near = self._sorted[max(place - 4, 0) : place + 4]
         nearest = max(near, key=lambda other: _likeness(name, other), default="")
         return f" (the nearest is {nearest})" if _likeness(name, nearest)[0] > 2 else ""
+
+
+def other_models(names: Collection[str], prefix: str) -> set[str]:
+    """The prefixes under which tensors repeat those of the model that transformers would load."""
+    splits = (name.partition(".") for name in names)
+    return {a for a, _, b in splits if b in names or f"{prefix}.{b}" in names} - {prefix}
 
 
 def _likeness(a: str, b: str) -> tuple[int, ...]:

@@ -100,6 +100,8 @@ def _attended(
 ) -> Tensor:
     scores = ops.mul_mat(k, q) * (fixed(q.shape[-1]) ** -0.5 if scale is None else scale)
     if cap is not None:
+        if not 0 < cap < math.inf:
+            raise ModelError(f"the cap on the scores must be a positive number, not {cap}")
         scores = ops.tanh(scores / cap) * cap
     if bias is not None:
         scores += bias

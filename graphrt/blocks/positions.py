@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from graphrt import ops
-from graphrt.blocks.checkpoint import Config
 from graphrt.errors import GraphError
+from graphrt.graph.op import Array
 from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim, fixed
 from graphrt.graph.tensor import Tensor, check_tensor
@@ -44,6 +44,8 @@ def buckets(
     size = ops.maximum(-check_tensor(distance), 0) if causal else abs(check_tensor(distance))
     side = count if causal else count // 2
     exact = side // 2
+    if not 0 < exact < farthest:
+        raise GraphError(f"{count} buckets cannot cover the distances up to {farthest}")
     spread = ops.log(size / exact) / math.log(farthest / exact) * (side - exact)
     bucket = ops.where(size < exact, size, ops.minimum(exact + ops.cast(spread, "i32"), side - 1))
     return bucket if causal else bucket + ops.where(distance > 0, side, 0)
@@ -68,15 +70,6 @@ def turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     return ops.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
-def rotary_base(cfg: Config, default: float, kind: str | None = None) -> float:
-    """The base that a config gives, perhaps for one kind of layer. Stretched angles are refused."""
-    cfg.require("rope_scaling", None)
-    rope = cfg.section("rope_parameters")
-    rope = rope.section(kind) if kind else rope
-    rope.require("rope_type", "default")
-    return rope.get("rope_theta", cfg.get("rope_theta", default) if kind is None else default)
-
-
 @located
 def sinusoids(width: int, length: Dim | str = "n", base: float = 10000.0) -> Tensor:
     """The original transformer's positions, `[n, width]`: sines in even columns, cosines in odd."""
@@ -86,4 +79,11 @@ def sinusoids(width: int, length: Dim | str = "n", base: float = 10000.0) -> Ten
 
 
 def _angles(length: Dim | str, width: int, base: float) -> Tensor:
-    return ops.arange(length)[:, None] * base ** -(np.arange(0, width, 2) / width)
+    return ops.arange(length)[:, None] * frequencies_of(width, base)
+
+
+def frequencies_of(width: int, base: float) -> Array:
+    """The radians by which each pair turns from one position to the next."""
+    if not 0 < base < math.inf:
+        raise GraphError(f"the base must be a positive number, not {base}")
+    return float(base) ** -(np.arange(0, width, 2) / width)

@@ -1,18 +1,22 @@
-"""Rotary positions for decoders, stretched to longer texts in the ways that configs ask for."""
+"""Rotary positions as a config describes them, with its scaling to longer texts."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from graphrt import ops
 from graphrt.blocks.checkpoint import Config
-from graphrt.blocks.positions import turned
+from graphrt.blocks.positions import frequencies_of, turned
 from graphrt.graph.op import Array
 from graphrt.graph.origin import located
 from graphrt.graph.tensor import Tensor
+
+_UNSCALED = ("default", "dynamic")  # The second scales only past max_position_embeddings.
+_SCALED = ("linear", "llama3", "yarn")
 
 
 @located
@@ -28,13 +32,13 @@ def rope(
 
     It knows `linear`, `llama3` and `yarn` stretching. `slowing` divides the frequencies further.
     """
-    stretch, kind = _stretching(cfg)
+    stretch, kind = rope_settings(cfg)
     base = stretch.get("rope_theta", cfg.get("rope_theta", 10000.0))
-    frequencies = base ** -(np.arange(0, depth, 2) / depth)
-    factor, amplitude = 1.0 if kind == "default" else stretch.factor, 1.0
+    frequencies = frequencies_of(depth, base)
+    factor, amplitude = 1.0 if kind in _UNSCALED else stretch.factor, 1.0
     slowed: Array | float = 1.0  # The share of each frequency that is divided by the factor.
     if kind == "llama3":
-        turns = stretch.original_max_position_embeddings * frequencies / (2 * math.pi)
+        turns = _trained_length(cfg, stretch) * frequencies / (2 * math.pi)
         slowed = np.interp(turns, [stretch.low_freq_factor, stretch.high_freq_factor], [1, 0])
     elif kind == "yarn":
         slowed, amplitude = _yarn(cfg, stretch, base, depth)
@@ -46,25 +50,55 @@ def rope(
 
 def yarn_sharpening(cfg: Config) -> float:
     """What DeepSeek multiplies attention's scores by, so that long texts do not flatten them."""
-    stretch, kind = _stretching(cfg)
+    stretch, kind = rope_settings(cfg)
     strength = stretch.get("mscale_all_dim", 0.0) if kind != "default" else 0
     return _magnitude(stretch.factor, strength) ** 2 if strength else 1.0
 
 
-def _stretching(cfg: Config) -> tuple[Config, str]:
-    stretch = cfg.section("rope_scaling" if "rope_scaling" in cfg else "rope_parameters")
-    for section in (cfg, stretch):
+def rotary_base(cfg: Config, default: float, layer_type: str | None = None) -> float:
+    """For `rotary`, and perhaps for one type of layer. Scaled angles are refused."""
+    settings, _ = rope_settings(cfg, layer_type, _UNSCALED)
+    return settings.get("rope_theta", default if layer_type else cfg.get("rope_theta", default))
+
+
+def scaled_length(cfg: Config, declared: int) -> int:
+    """The longest text that the scaling is meant for. Configs often declare the unscaled length."""
+    stretch, kind = rope_settings(cfg)
+    if kind not in ("linear", "yarn"):
+        return declared
+    trained = declared if kind == "linear" else _trained_length(cfg, stretch)
+    return max(declared, int(trained * stretch.factor))
+
+
+def rope_settings(
+    cfg: Config, layer_type: str | None = None, kinds: tuple[str, ...] = _UNSCALED + _SCALED
+) -> tuple[Config, str]:
+    """With the kind of scaling. As in transformers, the older `rope_scaling` has the last word."""
+    older, newer = cfg.section("rope_scaling").settings, cfg.section("rope_parameters").settings
+    if layer_type:
+        settings = replace(older, values=newer.section(layer_type).values | older.values)
+    else:
+        settings = older if older.values else newer
+    for key, value in settings.values.items():
+        if isinstance(value, dict):
+            raise settings.refusal(key, "the same rotary positions in every layer")
+    for section in (cfg, stretch := Config(settings)):
         section.require("partial_rotary_factor", 1.0)
     key = "rope_type" if "rope_type" in stretch else "type"
-    return stretch, stretch.settings.choice(key, ("default", "linear", "llama3", "yarn"), "default")
+    return stretch, settings.choice(key, kinds, "default")
+
+
+def _trained_length(cfg: Config, stretch: Config) -> int:
+    key = "original_max_position_embeddings"
+    return cfg.get(key, 0) or stretch.get(key, 0) or int(cfg.max_position_embeddings)
 
 
 def _yarn(cfg: Config, stretch: Config, base: float, depth: int) -> tuple[Array, float]:
     """Peng et al., 2023: pairs that turn often in the original length are left as they are."""
-    length = stretch.get("original_max_position_embeddings", 0) or cfg.max_position_embeddings
+    length = _trained_length(cfg, stretch)
     low, high = (
         depth * math.log(length / (2 * math.pi * turns)) / (2 * math.log(base))
-        for turns in (stretch.get("beta_fast", 32.0), stretch.get("beta_slow", 1.0))
+        for turns in (stretch.get("beta_fast", 0.0) or 32, stretch.get("beta_slow", 0.0) or 1)
     )
     if stretch.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)

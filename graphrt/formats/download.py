@@ -5,7 +5,6 @@ import glob
 import io
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from logging import CRITICAL
 from pathlib import Path
@@ -14,7 +13,7 @@ import huggingface_hub as client
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx, logging  # type: ignore[attr-defined]
 
-from graphrt.errors import ModelError
+from graphrt.errors import ModelError, warn
 from graphrt.formats.settings import one_line
 from graphrt.formats.snapshots import ENTRY_FILES, Gaps, check_size, gaps, needed
 
@@ -41,11 +40,11 @@ class Repository:
         except Exception as error:
             if not folder or missing or not doubtful:
                 raise ModelError(self._explain(error, folder, missing)) from error
-            warnings.warn(
+            message = (
                 f"{self._name} runs as it is cached, as the hub cannot be asked whether it also "
-                f"has {' or '.join(doubtful)}; load it once with the network up to settle that",
-                stacklevel=2,
+                f"has {' or '.join(doubtful)}; load it once with the network up to settle that"
             )
+            warn(UserWarning(message))
         return folder, not doubtful
 
     def _look_up(self, file: str, revision: str) -> object:

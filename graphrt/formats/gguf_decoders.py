@@ -9,6 +9,7 @@ from graphrt.formats.generation import USUAL_TOP_K, GenerationSettings
 from graphrt.formats.gguf_keys import Family, Keys
 from graphrt.formats.settings import Settings
 
+INTERLEAVED = "gguf_rope_interleaved"  # A config key of our own, as transformers' Llama has none.
 _NAMES = {"token_embd": "embed_tokens", "output_norm": "norm", "output": "lm_head"}
 _LAYER = {
     "attn_norm": "input_layernorm",
@@ -28,16 +29,23 @@ _DEEPSEEK_LAYER = _LAYER | {
     **{f"ffn_{x}_shexp": f"mlp.shared_experts.{x}_proj" for x in ("gate", "up", "down")},
 }
 _GROUPS = {160: (8, 3), 256: (8, 4)}  # Of V2 and V3, by their experts. Older files do not say.
-_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>")
+# llama.cpp stops at the tokens that have these roles, and at these by their text.
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_END_TEXTS = frozenset([
+    "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>", "</s>",
+    "<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]",
+    "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
+])  # fmt: skip
 
 
 def generation(keys: Settings) -> GenerationSettings:
-    ends = [
-        keys.get(f"tokenizer.ggml.{name}_token_id", int, None) for name in ("eos", "eot", "eom")
-    ]
-    ends += [
-        n for n, x in enumerate(keys.series("tokenizer.ggml.tokens", str)) if x in _ENDS_OF_TURNS
-    ]
+    tokens = keys.series("tokenizer.ggml.tokens", str)
+    named = {text: number for number, text in enumerate(tokens) if text in _END_TEXTS}
+    if {"<|call|>", "<|calls|>"} & set(named) and {"<|return|>", "<|flush|>"} & set(named):
+        named.pop("<|end|>", None)  # There it ends one part of a reply.
+    ends = [keys.get(f"tokenizer.ggml.{role}_token_id", int, None) for role in _END_ROLES]
+    ends += named.values()
     samples = "general.sampling.temp" in keys.values  # The converter drops do_sample.
     return GenerationSettings(
         tuple(sorted({end for end in ends if end is not None})),
@@ -47,6 +55,11 @@ def generation(keys: Settings) -> GenerationSettings:
         top_k=keys.get("general.sampling.top_k", int, USUAL_TOP_K * samples),
         repetition_penalty=keys.real("general.sampling.penalty_repeat", 1.0),
         chat_template=keys.get("tokenizer.chat_template", str, None),
+        others={
+            name: value
+            for name in ("min_p", "mirostat", "xtc_probability")
+            if (value := keys.values.get(f"general.sampling.{name}"))
+        },
     )
 
 
@@ -72,6 +85,7 @@ def _decoder(keys: Keys, tensors: Collection[str]) -> dict[str, Any]:
         "num_attention_heads": keys.need("attention.head_count"),
         "max_position_embeddings": keys.need("context_length"),
         "rms_norm_eps": keys.need("attention.layer_norm_rms_epsilon", float),
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
         "tie_word_embeddings": "output.weight" not in tensors,
         "rope_parameters": stretch,
     }
@@ -87,7 +101,8 @@ def _llama(keys: Keys, tensors: Collection[str]) -> Family:
     config |= {
         "model_type": keys.prefix,
         "head_dim": depth,
-        "rope_interleave": keys.prefix == "llama",
+        INTERLEAVED: keys.prefix == "llama",
+        "attention_bias": "blk.0.attn_output.bias" in tensors,
     }
     return Family(config, _NAMES | {"rope_freqs": "rope_freqs"}, "layers", _LAYER)
 

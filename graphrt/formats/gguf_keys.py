@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from graphrt.formats.settings import Settings
 
+# Keys that say again what the tensors' shapes do, or that change nothing in llama.cpp.
+_HARMLESS = (
+    "vocab_size", "embedding_length", "feed_forward_length", "expert_feed_forward_length",
+    "attention.head_count_kv", "attention.key_length", "attention.value_length",
+    "attention.value_length_mla", "attention.q_lora_rank", "attention.layer_norm_epsilon",
+    "rope.freq_base", "rope.scaling.finetuned", "rope.scaling.original_context_length",
+    "classifier.output_labels", "classifier.pooling_type", "classifier.activation",
+)  # fmt: skip
 
-class Keys(NamedTuple):
+
+@dataclass(frozen=True)
+class Keys:
     """The keys under the architecture's own name."""
 
     settings: Settings
     prefix: str
+    _read: set[str] = field(default_factory=set)
 
     def need(self, key: str, kind: type = int) -> Any:
-        return self.settings.need(f"{self.prefix}.{key}", kind)
+        return self.settings.need(self._reading(key), kind)
 
     def get(self, key: str, default: Any) -> Any:
-        return self.settings.get(f"{self.prefix}.{key}", type(default), default)
+        return self.settings.get(self._reading(key), type(default), default)
+
+    def _reading(self, key: str) -> str:
+        self._read.add(whole := f"{self.prefix}.{key}")
+        return whole
+
+    def refuse_unread(self) -> None:
+        others = (key for key in self.settings.values if not key.startswith(f"{self.prefix}."))
+        self.settings.allow({*self._read, *map(self._reading, _HARMLESS), *others})
 
     def require(self, key: str, value: object) -> None:
         """For a key that changes llama.cpp's results, and that no builder honours."""
@@ -31,7 +51,7 @@ class Keys(NamedTuple):
         if f"{self.prefix}.{key}" not in self.settings.values:
             key = "rope.scale_linear"  # Its old name.
         kind = self.settings.choice(
-            f"{self.prefix}.rope.scaling.type", ("none", "linear", "yarn"), "linear"
+            self._reading("rope.scaling.type"), ("none", "linear", "yarn"), "linear"
         )
         factor = self.get(key, 0.0) or 1.0
         if kind == "none" or (kind, factor) == ("linear", 1):

@@ -30,6 +30,7 @@ def read(path: Path, lowercase: bool | None) -> Checkpoint:
     family = _FAMILIES[keys.prefix](keys, places)
     if (pooling := gguf_encoders.POOLINGS.get(keys.get("pooling_type", 1))) is None:
         raise settings.refusal(f"{keys.prefix}.pooling_type", "a number from 0 to 4")
+    keys.refuse_unread()
     return Checkpoint(
         Settings(path, family.config),
         Tensors(path, _renamed(path, places, family)),

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from graphrt.errors import ModelError
 from graphrt.formats.settings import Settings, read_json
-from graphrt.formats.tensors import Tensors
+from graphrt.formats.tensors import WEIGHT_FILES, Tensors
 
 # Each mode's flag in the old layout, in the order that several are concatenated.
 _POOLING_FLAGS = {
@@ -18,6 +18,10 @@ _POOLING_FLAGS = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 POOLING_MODES = tuple(_POOLING_FLAGS)
+_POOLING_OPTIONS = (
+    "pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension",
+    *_POOLING_FLAGS.values(),
+)  # fmt: skip
 
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 _BLANK_PROMPTS = {"query": "", "document": ""}  # Every sentence-transformers model has these.
@@ -30,6 +34,15 @@ _KNOWN_TRANSFORMER_OPTIONS = {
     "transformer_task",
     "unpad_inputs",
 }
+# Arguments to transformers, under their old names and their new, that change no result in f32.
+_LOADING_OPTIONS = (
+    "model_args", "tokenizer_args", "config_args", "model_kwargs", "processor_kwargs",
+    "config_kwargs",
+)  # fmt: skip
+_HARMLESS_ARGUMENTS = (
+    "dtype", "torch_dtype", "attn_implementation", "trust_remote_code", "device_map",
+    "low_cpu_mem_usage", "use_safetensors",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -64,11 +77,13 @@ class SentenceSettings:
     max_length: int | None = None
     lower_case: bool = False
     activation: str | None = None  # A cross-encoder's, as the name of a class in PyTorch.
+    kind: str | None = None  # "SentenceTransformer" or "CrossEncoder", if it was saved as one.
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         listing = folder / "modules.json"
         if not listing.exists():
+            _check_no_modules(listing)
             return cls(folder)
         model = Settings.read(folder / "config_sentence_transformers.json", optional=True)
         kind = model.choice(
@@ -78,6 +93,7 @@ class SentenceSettings:
             case "SentenceTransformer", [("Transformer", root), ("Pooling", pooler), *rest]:
                 options = _transformer_options(root, "feature-extraction", "last_hidden_state")
                 pooling = Settings.read(pooler / "config.json")
+                pooling.allow(_POOLING_OPTIONS)
             case "CrossEncoder", [("Transformer", root), *rest] if not rest:
                 options = _transformer_options(root, "sequence-classification", "logits")
                 pooling = Settings(listing, {})
@@ -98,6 +114,7 @@ class SentenceSettings:
             max_length=options.count("max_seq_length"),
             lower_case=options.get("do_lower_case", bool, False),
             activation=model.get("activation_fn", str, None),
+            kind=kind,
         )
 
 
@@ -117,7 +134,18 @@ def _declared_modules(listing: Path) -> list[_Declared]:
                 modules.append(_Declared(kind, listing.parent / path))
             case _:
                 raise _unsupported(listing, "a module with no type or no path")
-    return modules
+    return [module for module in modules if module.kind != "Dropout"]  # It is for training.
+
+
+def _check_no_modules(listing: Path) -> None:
+    """A copy that has lost its listing would be mean-pooled, whatever its modules say."""
+    for config in listing.parent.glob("[1-9]_*/config.json"):
+        has_weights = any(config.with_name(name).exists() for name in WEIGHT_FILES)
+        if has_weights or _pooling_modes(Settings.read(config)) != ("mean",):
+            raise ModelError(
+                f"{listing} is missing, but {config.parent.name} is a module that it would list; "
+                "download or save the model again"
+            )
 
 
 def _unsupported(listing: Path, what: str) -> ModelError:
@@ -138,9 +166,10 @@ def _transformer_options(folder: Path, task: str, output: str) -> Settings:
     plain_text = {"text": {"method": "forward", "method_output_name": output}}
     if options.get("modality_config", dict, plain_text) != plain_text:
         raise options.refusal("modality_config", f"plain text in and {output} out")
-    for key, value in options.values.items():
-        if value and key not in _KNOWN_TRANSFORMER_OPTIONS:
-            raise options.refusal(key, "a model without that option")
+    options.allow({*_KNOWN_TRANSFORMER_OPTIONS, *_LOADING_OPTIONS})
+    for key in _LOADING_OPTIONS:
+        if set(options.section(key).values).difference(_HARMLESS_ARGUMENTS):
+            raise options.refusal(key, "those settings in the model's own files")
     return options
 
 

@@ -95,6 +95,12 @@ class Settings:
             raise self.refusal(key, " or ".join(choices))
         return value
 
+    def allow(self, keys: Collection[str]) -> None:
+        """Refuse any other option that is turned on."""
+        for key, value in self.values.items():
+            if value and key not in keys:
+                raise self.refusal(key, "a model without that option")
+
     def refusal(self, key: str, wanted: str) -> ModelError:
         found = json.dumps(self.values.get(key), ensure_ascii=False, default=reprlib.repr)
         return ModelError(f"{self.path} sets {key} to {found:.200}, but graphrt needs {wanted}")

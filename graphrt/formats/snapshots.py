@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from graphrt.errors import ModelError
 from graphrt.formats.settings import read_json
-from graphrt.formats.tensors import WEIGHT_FILES
+from graphrt.formats.tensors import ADAPTER_FILES, WEIGHT_FILES
 
 ENTRY_FILES = ("config.json", "modules.json", "adapter_config.json")  # A model has one or more.
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
 _SETTINGS = re.compile(
     r"""( config | (generation|adapter|tokenizer|sentence_[\w-]+)_config | modules
@@ -57,7 +56,7 @@ def gaps(cached: Collection[str], fetch: Fetch, is_absent: Callable[[str], bool]
         weights, *_ = _weights(folder, [folder + "config.json"], fetch)
         is_adapter = folder + "adapter_config.json" in cached
         if is_adapter:
-            weights = [folder + name for name in _ADAPTER_WEIGHTS]
+            weights = [folder + name for name in ADAPTER_FILES]
         elif kind in ("Transformer", "Pooling", "Dense") and folder + "config.json" not in cached:
             missing.append(folder + "config.json")
         if kind in ("Transformer", "Dense") and not any(x in cached for x in weights):
@@ -111,7 +110,7 @@ def _weights(folder: str, listing: Collection[str], fetch: Fetch) -> Iterator[li
         names = [posixpath.normpath(named)] if isinstance(named, str) else WEIGHT_FILES
         yield [folder + name for name in names]
     if folder + "adapter_config.json" in listing:
-        yield [folder + name for name in _ADAPTER_WEIGHTS]
+        yield [folder + name for name in ADAPTER_FILES]
 
 
 def _shards(name: str, fetch: Fetch) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -20,6 +20,7 @@ WEIGHT_FILES = (  # The first that a folder has is used.
     "model.safetensors", "model.safetensors.index.json",
     "pytorch_model.bin", "pytorch_model.bin.index.json",
 )  # fmt: skip
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _LEGACY_NAMES = {"gamma": "weight", "beta": "bias"}
 Places = dict[str, tuple[MappedFile, Place]]
 
@@ -36,25 +37,28 @@ class Tensors(Mapping[str, Stored]):
         self._tile = tile  # Of 8-bit floats.
         self.path, self._places = path, {_modern(name): each for name, each in places.items()}
         self.files = list(dict.fromkeys(file for file, _ in places.values()))
+        if twice := [name for name in places if name != _modern(name) and _modern(name) in places]:
+            raise ModelError(f"the weights in {path} have both {twice[0]} and {_modern(twice[0])}")
 
     @classmethod
-    def read(cls, folder: Path, tile: tuple[int, ...] = TILE) -> Self:
-        """Those in a folder's model.safetensors or pytorch_model.bin, or in its shards."""
+    def read(
+        cls, folder: Path, files: Sequence[str] = WEIGHT_FILES, tile: tuple[int, ...] = TILE
+    ) -> Self:
+        """Those in the first of these files that a folder has, or in the shards that it lists."""
         places: Places = {}
-        for path in _weight_files(folder):
+        for path in _weight_files(folder, files):
             file = MappedFile(path)
             with reading(path), path.open("rb") as stream:
                 for name, place in _read_places(stream, path).items():
                     file.require(place.stop)
+                    if name in places:
+                        raise ValueError(f"{places[name][0].path.name} has {name} too")
                     places[name] = file, place
         return cls(folder, places, tile)
 
     def __getitem__(self, name: str) -> Stored:
         if name not in self:
-            raise MissingTensorError(
-                f"the weights in {self.path} have no tensor {name}; "
-                "check that they belong with the config.json beside them"
-            )
+            raise self.missing(name)
         file, place = self._places[name]
         if (kind := place.dtype.replace("_", "")) in BYTE_FLOATS and f"{name}_scale_inv" in self:
             codes, scales = file.view(name, place._replace(dtype="u8")), self[f"{name}_scale_inv"]
@@ -66,6 +70,12 @@ class Tensors(Mapping[str, Stored]):
                 f"{name} in {file.path} is {place.dtype}; save the model as f32, f16 or bf16"
             )
         return file.view(name, place)
+
+    def missing(self, name: str) -> MissingTensorError:
+        return MissingTensorError(
+            f"the weights in {self.path} have no tensor {name}; "
+            "check that they belong with the config.json beside them"
+        )
 
     def __contains__(self, name: object) -> bool:
         return name in self._places
@@ -92,11 +102,12 @@ def _read_places(file: BinaryIO, path: Path) -> dict[str, Place]:
     return {alias: places[name] for alias, name in metadata.items() if name in places} | places
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    for name in WEIGHT_FILES:
+def _weight_files(folder: Path, files: Sequence[str]) -> list[Path]:
+    for name in files:
         if (path := folder / name).exists():
             return _shards(Settings.read(path)) if path.suffix == ".json" else [path]
-    raise ModelError(f"{folder / WEIGHT_FILES[0]} is missing, and so is pytorch_model.bin")
+    pickled = "".join(f", and so is {name}" for name in files if name.endswith(".bin"))
+    raise ModelError(f"{folder / files[0]} is missing{pickled}")
 
 
 def _shards(index: Settings) -> list[Path]:

@@ -7,9 +7,21 @@ from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import embeddings, epsilon, finish_layer
 from graphrt.models.builder import Sizes, Tokens, architecture
 from graphrt.models.heads import word_logits
+from graphrt.models.layout import BERT_SIZES, ENCODER_HEADS, Layout
+
+LAYOUT = Layout(
+    "albert",
+    spares=(*ENCODER_HEADS, "predictions", "sop_classifier"),
+    sizes=BERT_SIZES
+    | {
+        "embedding_size": ("word_embeddings.weight", 1),
+        "hidden_size": ("ffn.weight", 1),
+        "intermediate_size": ("ffn.weight", 0),
+    },
+)
 
 
-@architecture("albert")
+@architecture("albert", layout=LAYOUT)
 def albert(cfg: Config, w: Weights, text: Tokens) -> Tensor:
     text.max_length = cfg.get("max_position_embeddings", 512)
     x = linear(embeddings(cfg, w, text, text.positions), w.encoder.embedding_hidden_mapping_in)

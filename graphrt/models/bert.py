@@ -6,10 +6,11 @@ from graphrt.blocks import activation, attention, layer_norm, linear
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import Tokens, architecture
+from graphrt.models.layout import BERT_SIZES, Layout
 from graphrt.ops import get_rows
 
 
-@architecture("bert")
+@architecture("bert", layout=Layout("bert", sizes=BERT_SIZES))
 def bert(cfg: Config, w: Weights, text: Tokens) -> Tensor:
     text.max_length = cfg.get("max_position_embeddings", 512)
     return encoder(cfg, w, embeddings(cfg, w, text, text.positions))

@@ -5,18 +5,22 @@ from __future__ import annotations
 import os
 import runpy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from graphrt import ops
 from graphrt.blocks.checkpoint import Config, Weights
-from graphrt.errors import GraphError, InputError, ModelError, sketch
+from graphrt.errors import GraphError, InputError, ModelError, UnusedWeightsWarning, sketch, warn
+from graphrt.formats.tensors import Tensors
 from graphrt.graph.origin import blaming
 from graphrt.graph.tensor import Tensor
 from graphrt.models.context import Context
 from graphrt.models.heads import STANDARD_HEADS, Head
+from graphrt.models.layout import Layout
+
+BUILDER_KEY = "graphrt_builder"  # In the config of a model that was trained with a user's builder.
 
 
 @dataclass(slots=True)
@@ -43,12 +47,42 @@ class Architecture:
 
     encode: Builder
     registrar: str  # The module that registered it.
-    decodes: bool = False
+    source: str  # The name of that module's file.
+    decodes: bool
+    layout: Layout
     heads: dict[str, Head] = field(default_factory=STANDARD_HEADS.copy)
     own_sizes: Callable[[Config], Sizes] = lambda cfg: {}
 
     def __call__(self, cfg: Config, w: Weights, text: Tokens | Context) -> Tensor:
         return self.encode(cfg, w, text)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.registrar.startswith("graphrt.")
+
+    @property
+    def users_file(self) -> str | None:
+        return None if self.is_built_in else self.source
+
+    def account_for(self, tensors: Tensors, read: Collection[str], heads: bool = True) -> None:
+        """Object to tensors that a graph leaves out. A user's builder may mean to do that.
+
+        Without `heads`, only those count that are inside the modules which it reads.
+        """
+        names = self.layout.unexplained(tensors, read)
+        if not heads:
+            modules = {name.partition(".")[0] for name in read}
+            names = [name for name in names if name.partition(".")[0] in modules]
+        if not names:
+            return
+        listed = ", ".join(names[:2]) + f" and {len(names) - 2:,} more" * (len(names) > 2)
+        if self.is_built_in:
+            raise ModelError(
+                f"the weights in {tensors.path} have {listed}, which a model of this config does "
+                "not use, so its results could be wrong; run it with a builder of your own "
+                "(--builder), or save it without what it does not need"
+            )
+        warn(UnusedWeightsWarning(f"the builder in {self.source} does not use {listed}"))
 
     def sizes(self, function: Callable[[Config], Sizes]) -> Callable[[Config], Sizes]:
         """Register the sizes of new tensors, for training, where BERT's names do not give them."""
@@ -71,17 +105,26 @@ _BUILDER_MODULE = "graphrt_builder"
 _ARCHITECTURES: dict[str, Architecture] = {}
 
 
-def architecture(*model_types: str, decoder: bool = False) -> Callable[[Builder], Architecture]:
+def architecture(
+    *model_types: str, decoder: bool = False, layout: Layout | None = None
+) -> Callable[[Builder], Architecture]:
     """Register a builder for the checkpoints whose config.json has one of these `model_type`s."""
     if not model_types or not all(isinstance(name, str) for name in model_types):
         raise GraphError(f'write @architecture("model_type"), not {sketch(model_types)}')
-    registrar = sys._getframe(1).f_globals.get("__name__", "")
+    caller = sys._getframe(1)
+    registrar, source = caller.f_globals.get("__name__", ""), Path(caller.f_code.co_filename).name
 
     def register(encode: Builder) -> Architecture:
-        _ARCHITECTURES.update(dict.fromkeys(model_types, Architecture(encode, registrar, decoder)))
-        return _ARCHITECTURES[model_types[0]]
+        made = Architecture(encode, registrar, source, decoder, layout or layout_of(model_types[0]))
+        _ARCHITECTURES.update(dict.fromkeys(model_types, made))
+        return made
 
     return register
+
+
+def layout_of(model_type: str) -> Layout:
+    """A variant of a family reads that family's checkpoints."""
+    return _ARCHITECTURES[model_type].layout if model_type in _ARCHITECTURES else Layout()
 
 
 def run_builder_file(path: str | os.PathLike[str]) -> dict[str, Architecture]:
@@ -95,7 +138,7 @@ def run_builder_file(path: str | os.PathLike[str]) -> dict[str, Architecture]:
     try:
         with blaming("the builder"):
             runpy.run_path(str(Path(path).absolute()), run_name=_BUILDER_MODULE)
-        users = {n: x for n, x in _ARCHITECTURES.items() if not x.registrar.startswith("graphrt.")}
+        users = {n: x for n, x in _ARCHITECTURES.items() if not x.is_built_in}
         # If none is new, the file may only import a module that has been run before.
         return {name: each for name, each in users.items() if each is not before.get(name)} or users
     finally:
@@ -109,7 +152,13 @@ def run_builder_file(path: str | os.PathLike[str]) -> dict[str, Architecture]:
 def find_architecture(cfg: Config, own: dict[str, Architecture] | None) -> Architecture:
     """`own` are from a builder file. It was given to be used, so no other will stand in."""
     model_type, known = cfg.get("model_type", ""), _ARCHITECTURES if own is None else own
-    if model_type not in known:
+    found = known.get(model_type)
+    if BUILDER_KEY in cfg and own is None and (found is None or found.is_built_in):
+        raise ModelError(
+            f"{cfg.settings.path} is of a model that was trained with the builder in "
+            f"{cfg[BUILDER_KEY]!s:.80}; give that file as --builder"
+        )
+    if found is None:
         names = ", ".join(sorted(known))
         advice = (
             f"graphrt runs {names}, and others from a builder file (--builder)"
@@ -120,4 +169,6 @@ def find_architecture(cfg: Config, own: dict[str, Architecture] | None) -> Archi
             f"{cfg.settings.path} has model_type {model_type!r}, for which there is no builder; "
             + advice
         )
-    return known[model_type]
+    if found.is_built_in:
+        found.layout.check_config(cfg)
+    return found

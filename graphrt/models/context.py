@@ -18,6 +18,7 @@ class Context:
     def __init__(self, graph: Graph) -> None:
         self._graph, self.ids = graph, graph.input("ids", ["n"], "i32")
         self.max_length: int | None = None
+        self.usual_length: int | None = None  # The default context, if it is less than that.
         self.caches: dict[str, Tensor] = {}  # Each state's next value.
         n, past = as_dim("n"), as_dim("past")
         self.positions = ops.arange(past, past + n)

@@ -11,9 +11,21 @@ from graphrt.graph.tensor import Tensor
 from graphrt.models import heads
 from graphrt.models.bert import finish_layer, parts_of
 from graphrt.models.builder import Sizes, Tokens, architecture
+from graphrt.models.layout import BERT_SIZES, ENCODER_HEADS, Layout
+
+LAYOUT = Layout(
+    "deberta",
+    spares=(
+        *ENCODER_HEADS, "lm_predictions", "mask_predictions",
+        # Microsoft's checkpoints keep these from pre-training.
+        "embeddings.position_embeddings", "embeddings.position_embeddings._weight",
+        "embeddings.word_embeddings._weight",
+    ),
+    sizes=BERT_SIZES | {"embedding_size": ("word_embeddings.weight", 1)},
+)  # fmt: skip
 
 
-@architecture("deberta-v2")
+@architecture("deberta-v2", layout=LAYOUT)
 def deberta(cfg: Config, w: Weights, text: Tokens) -> Tensor:
     text.max_length, eps = cfg.get("max_position_embeddings", 512), cfg.get("layer_norm_eps", 1e-7)
     x = ops.get_rows(w.embeddings.word_embeddings.weight, text.ids)
@@ -37,19 +49,20 @@ def deberta(cfg: Config, w: Weights, text: Tokens) -> Tensor:
 def _disentangled(cfg: Config, shared: Weights, w: Weights, x: Tensor, eps: float) -> Tensor:
     count, n = cfg.get("num_attention_heads", 24), x.shape[0]
     q, k, v = (linear(x, w[f"{name}_proj"]) for name in ("query", "key", "value"))
+    cfg.expect("attention_head_size", fixed(q.shape[-1]) // count)
     kinds = cfg.settings.values.get("pos_att_type") or []
     kinds = [each.strip() for each in kinds.lower().split("|")] if isinstance(kinds, str) else kinds
     terms = [each for each in (("c2p", q, "key"), ("p2c", k, "query")) if each[0] in kinds]
     scale, bias = (fixed(q.shape[-1]) // count * (1 + len(terms))) ** -0.5, None
     for kind, content, partner in terms if cfg.get("relative_attention", False) else ():
-        table = shared.rel_embeddings.weight
+        rows, middle, span = _rows_by_distance(cfg)
+        table = shared.rel_embeddings.tensor("weight", (2 * span, None))
         if "layer_norm" in cfg.get("norm_rel_ebd", "none").lower():
             table = layer_norm(table, shared.LayerNorm, eps)
         own = "" if cfg.get("share_att_key", False) else "pos_"
         table = split_heads(linear(table, w[f"{own}{partner}_proj"]), count) * scale
         # Only the distances that occur in this text: other's place minus own, from 1 - n up.
         ahead = ops.arange(1 - n, n)
-        rows, middle = _rows_by_distance(cfg)
         near = ops.get_rows(rows, middle + (-ahead if kind == "c2p" else ahead))
         near = ops.gather(table, near[None, :, None], axis=1)
         term = ops.relative_mul_mat(near, split_heads(content, count))
@@ -58,8 +71,8 @@ def _disentangled(cfg: Config, shared: Weights, w: Weights, x: Tensor, eps: floa
     return attention(q, k, v, count, scale=scale, bias=bias)
 
 
-def _rows_by_distance(cfg: Config) -> tuple[Array, int]:
-    """The table's row for each query's place minus key's place, and where in that list 0 is."""
+def _rows_by_distance(cfg: Config) -> tuple[Array, int, int]:
+    """The table's row for each query's place minus key's, where 0 is in that list, and its row."""
     limit, count = cfg.get("max_position_embeddings", 512), cfg.get("position_buckets", -1)
     farthest = max(cfg.get("max_relative_positions", -1), 0) or limit
     distance = np.arange(-limit, limit + 1)
@@ -69,7 +82,7 @@ def _rows_by_distance(cfg: Config) -> tuple[Array, int]:
         far = np.sign(distance) * (np.ceil(spread * (exact - 1)) + exact).astype(int)
         distance = np.where(abs(distance) <= exact, distance, far)
     span = count if count > 0 else farthest
-    return np.clip(distance + span, 0, 2 * span - 1), limit
+    return np.clip(distance + span, 0, 2 * span - 1), limit, span
 
 
 def _convolved(cfg: Config, w: Weights, x: Tensor) -> Tensor:
@@ -78,7 +91,8 @@ def _convolved(cfg: Config, w: Weights, x: Tensor) -> Tensor:
     margin = [np.zeros((size // 2, fixed(width)))] * (size > 1)
     padded = ops.concat([*margin, x, *margin])
     windows = ops.concat([padded[first : first + n] for first in range(size)], axis=-1)
-    weights = ops.reshape(ops.permute(w.conv.weight, (0, 2, 1)), (width, -1))
+    kernel = w.conv.tensor("weight", (width, width, size))
+    weights = ops.reshape(ops.permute(kernel, (0, 2, 1)), (width, -1))
     return activation(cfg, "conv_act", "tanh")(ops.mul_mat(weights, windows) + w.conv.bias)
 
 
@@ -94,7 +108,7 @@ def fill_mask(cfg: Config, w: Weights, x: Tensor) -> Tensor:
         return heads.fill_mask(cfg, w, x, eps)
     head = w.lm_predictions.lm_head
     x = layer_norm(activation(cfg)(linear(x, head.dense)), head.LayerNorm, eps)
-    logits = ops.mul_mat(w.embeddings.word_embeddings.weight, x)
+    logits = ops.mul_mat(heads.tied(w.embeddings.word_embeddings), x)
     return logits + w.tensor("lm_predictions.lm_head.bias")
 
 

@@ -2,27 +2,46 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from graphrt import ops
-from graphrt.blocks import activation, cached_attention, ranks, rms_norm, rope, top_k
+from graphrt.blocks import activation, cached_attention, linear, ranks, rms_norm, rope, top_k
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.blocks.rope import yarn_sharpening
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import architecture
 from graphrt.models.context import Context
-from graphrt.models.llama import gated, in_heads, layers, projected
+from graphrt.models.layout import Layout
+from graphrt.models.llama import SIZES, gated, in_heads, layers
 
 _LATENT_EPS = 1e-6  # Whatever the config gives the other norms.
+LAYOUT = Layout(
+    "model",
+    spares=("layers.61",),  # V3's predictor of a second token, which only speeds up decoding.
+    sizes=SIZES
+    | {
+        "q_lora_rank": ("q_a_proj.weight", 0),
+        "n_routed_experts": ("mlp.gate.weight", 0),
+        "moe_intermediate_size": ("experts.0.up_proj.weight", 0),
+    },
+    aliases=dict.fromkeys(["num_experts", "num_local_experts"], "n_routed_experts"),
+    causal=True,
+    has_own_code=True,
+)
 
 
-@architecture("deepseek_v2", "deepseek_v3", decoder=True)
+@architecture("deepseek_v2", "deepseek_v3", decoder=True, layout=LAYOUT)
 def deepseek(cfg: Config, w: Weights, text: Context) -> Tensor:
     cfg.require("moe_layer_freq", 1)
-    interleaved = cfg.get("rope_interleave", True)
+    cfg.require("sliding_window", None)
+    third = cfg.model_type == "deepseek_v3"
+    interleaved = not third or cfg.get("rope_interleave", True)
     rotate = rope(cfg, text.positions, cfg.qk_rope_head_dim, interleaved=interleaved)
 
     def mix(x: Tensor, w: Weights, number: int) -> Tensor:
-        dense = number < cfg.get("first_k_dense_replace", 0) or "n_routed_experts" not in cfg
+        dense = (
+            number < cfg.get("first_k_dense_replace", 3 * third) or "n_routed_experts" not in cfg
+        )
         return gated(cfg, x, w) if dense else _experts(cfg, x, w)
 
     return layers(cfg, w, text, lambda x, w: _latent_attention(cfg, x, w, text, rotate), mix)
@@ -34,11 +53,13 @@ def _latent_attention(
     """Keys and values are never expanded: queries go into the latent space, and results leave."""
     plain, rank = cfg.qk_nope_head_dim, cfg.kv_lora_rank
     depth, heads = plain + cfg.qk_rope_head_dim, cfg.num_attention_heads
+    project = partial(linear, bias=cfg.get("attention_bias", False))
     if "q_a_proj" in w:
-        q = projected(rms_norm(projected(x, w.q_a_proj), w.q_a_layernorm, _LATENT_EPS), w.q_b_proj)
+        q = rms_norm(project(x, w.q_a_proj), w.q_a_layernorm, _LATENT_EPS)
+        q = linear(q, w.q_b_proj, bias=False)
     else:
-        q = projected(x, w.q_proj)
-    q, compressed = in_heads(q, depth), projected(x, w.kv_a_proj_with_mqa)[:, None]
+        q = linear(x, w.q_proj, bias=False)
+    q, compressed = in_heads(q, depth), project(x, w.kv_a_proj_with_mqa)[:, None]
     latent = rms_norm(compressed[..., :rank], w.kv_a_layernorm, _LATENT_EPS)
     cache = text.remember(ops.concat([latent, rotate(compressed[..., rank:])], axis=-1))
 
@@ -47,11 +68,12 @@ def _latent_attention(
         inward, outward = ops.permute(expansion[:, :plain], (0, 2, 1)), expansion[:, plain:]
     else:  # As GGUF files have it.
         inward, outward = w.k_b_proj.weight, w.v_b_proj.weight
+    cfg.expect("v_head_dim", outward.shape[1])
     own = ops.broadcast_to(ops.arange(heads), q.shape[:2])
     q = ops.concat([ops.mul_mat_id(inward, q[..., :plain], own), rotate(q[..., plain:])], axis=-1)
     scale = yarn_sharpening(cfg) / math.sqrt(depth)
     context = cached_attention(q, cache, cache[..., :rank], scale=scale, visible=text.visible)
-    return projected(ops.reshape(ops.mul_mat_id(outward, context, own), ("n", -1)), w.o_proj)
+    return project(ops.reshape(ops.mul_mat_id(outward, context, own), ("n", -1)), w.o_proj)
 
 
 def _experts(cfg: Config, x: Tensor, w: Weights) -> Tensor:
@@ -77,6 +99,8 @@ def _routed(cfg: Config, logits: Tensor, w: Weights) -> tuple[Tensor, Tensor]:
     """Each token's experts, and the share of each in its result."""
     third = cfg.model_type == "deepseek_v3"
     cfg.require("scoring_func", "sigmoid" if third else "softmax")
+    if not third:
+        cfg.require("norm_topk_prob", False)  # DeepSeek's code and transformers disagree on it.
     methods = ("noaux_tc",) if third else ("greedy", "group_limited_greedy")
     scores = ops.sigmoid(logits) if third else ops.soft_max(logits)
     merits = scores + w.tensor("e_score_correction_bias") if third else scores  # Only to choose by.

@@ -7,11 +7,28 @@ from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import finish_layer
 from graphrt.models.builder import Sizes, Tokens, architecture
 from graphrt.models.heads import word_logits
+from graphrt.models.layout import BERT_SIZES, ENCODER_HEADS, Layout
 
 EPS = 1e-12  # Fixed by the architecture; its config has no such setting.
+LAYOUT = Layout(
+    "distilbert",
+    spares=(
+        *ENCODER_HEADS,
+        "pre_classifier",
+        "vocab_transform",
+        "vocab_layer_norm",
+        "vocab_projector",
+    ),
+    sizes=BERT_SIZES | {"dim": ("lin1.weight", 1), "hidden_dim": ("lin1.weight", 0)},
+    aliases={
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    },
+)
 
 
-@architecture("distilbert")
+@architecture("distilbert", layout=LAYOUT)
 def distilbert(cfg: Config, w: Weights, text: Tokens) -> Tensor:
     text.max_length = cfg.get("max_position_embeddings", 512)
     x = ops.get_rows(w.embeddings.word_embeddings.weight, text.ids)

@@ -7,9 +7,20 @@ from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import embeddings, encoder, epsilon
 from graphrt.models.builder import Tokens, architecture
 from graphrt.models.heads import word_logits
+from graphrt.models.layout import BERT_SIZES, ENCODER_HEADS, Layout
+
+LAYOUT = Layout(
+    "electra",
+    spares=(
+        *ENCODER_HEADS, "discriminator_predictions", "generator_predictions", "generator_lm_head",
+        "sequence_summary",
+        "embeddings_project",  # Google's checkpoints have one even where the widths are equal.
+    ),
+    sizes=BERT_SIZES | {"embedding_size": ("word_embeddings.weight", 1)},
+)  # fmt: skip
 
 
-@architecture("electra")
+@architecture("electra", layout=LAYOUT)
 def electra(cfg: Config, w: Weights, text: Tokens) -> Tensor:
     text.max_length = cfg.get("max_position_embeddings", 512)
     x = embeddings(cfg, w, text, text.positions)

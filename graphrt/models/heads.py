@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from graphrt.blocks import activation, layer_norm, linear
 from graphrt.blocks.checkpoint import Config, Weights
+from graphrt.formats.adapters import UNADAPTED
 from graphrt.graph.tensor import Tensor
 from graphrt.ops import mul_mat, tanh
 
@@ -34,11 +35,16 @@ def word_logits(
     cfg: Config, x: Tensor, decoder: Weights, table: Weights, biased: Weights | None
 ) -> Tensor:
     """What a decoder shares with the word `table` or with `biased` is often saved only there."""
-    tied = cfg.get("tie_word_embeddings", True) and "weight" not in decoder
-    logits = mul_mat((table if tied else decoder).weight, x)
+    is_tied = cfg.get("tie_word_embeddings", True) and "weight" not in decoder
+    logits = mul_mat(tied(table) if is_tied else decoder.weight, x)
     if biased is None:
         return logits
     return logits + (decoder if "bias" in decoder else biased).tensor("bias", logits.shape[-1:])
+
+
+def tied(table: Weights) -> Tensor:
+    """An embedding table as a head's matrix. An adapter of the table does not change the head."""
+    return table.tensor(UNADAPTED if UNADAPTED in table else "weight")
 
 
 STANDARD_HEADS: dict[str, Head] = {

@@ -5,15 +5,26 @@ from functools import partial
 from graphrt import ops
 from graphrt.blocks import activation, attention, distances, layer_norm, linear, rotary
 from graphrt.blocks.checkpoint import Config, Weights
-from graphrt.blocks.positions import rotary_base
+from graphrt.blocks.rope import rotary_base
+from graphrt.graph.sizes import fixed
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import Sizes, Tokens, architecture
 from graphrt.models.heads import word_logits
+from graphrt.models.layout import ENCODER_HEADS, Layout
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
+LAYOUT = Layout(
+    "model",
+    spares=(*ENCODER_HEADS, "head", "decoder"),
+    sizes={
+        "vocab_size": ("tok_embeddings.weight", 0),
+        "hidden_size": ("mlp.Wo.weight", 0),
+        "intermediate_size": ("mlp.Wo.weight", 1),
+    },
+)
 
 
-@architecture("modernbert")
+@architecture("modernbert", layout=LAYOUT)
 def modernbert(cfg: Config, w: Weights, text: Tokens) -> Tensor:
     text.max_length = cfg.get("max_position_embeddings", 8192)
     heads, act = cfg.get("num_attention_heads", 12), activation(cfg, "hidden_activation")
@@ -22,9 +33,10 @@ def modernbert(cfg: Config, w: Weights, text: Tokens) -> Tensor:
         GLOBAL: rotary_base(cfg, cfg.get("global_rope_theta", 160000.0), GLOBAL),
         LOCAL: rotary_base(cfg, cfg.get("local_rope_theta", 10000.0), LOCAL),
     }
-    near = abs(distances()) <= cfg.get("local_attention", 128) // 2
+    near = abs(distances()) <= cfg.get("sliding_window", cfg.get("local_attention", 128) // 2)
     x = ops.get_rows(w.embeddings.tok_embeddings.weight, text.ids)
     x = _norm(cfg, x, w.embeddings.norm).named("embeddings")
+    cfg.expect("head_dim", fixed(x.shape[-1]) // heads)
     for number, kind in enumerate(_layer_kinds(cfg)):
         layer = w.layers[number]
         y = _norm(cfg, x, layer.attn_norm) if number else x

@@ -6,10 +6,16 @@ from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import epsilon, finish_layer, parts_of
 from graphrt.models.builder import Sizes, Tokens, architecture
+from graphrt.models.layout import BERT_SIZES, Layout
 from graphrt.models.roberta import positions_after, roberta
 
+LAYOUT = Layout(
+    "mpnet",
+    sizes=BERT_SIZES | {"relative_attention_num_buckets": ("relative_attention_bias.weight", 0)},
+)
 
-@architecture("mpnet")
+
+@architecture("mpnet", layout=LAYOUT)
 def mpnet(cfg: Config, w: Weights, text: Tokens) -> Tensor:
     x = ops.get_rows(w.embeddings.word_embeddings.weight, text.ids)
     x += ops.get_rows(w.embeddings.position_embeddings.weight, positions_after(1, cfg, text))

@@ -7,9 +7,10 @@ from graphrt.graph.tensor import Tensor
 from graphrt.models.bert import embeddings, encoder, epsilon
 from graphrt.models.builder import Tokens, architecture
 from graphrt.models.heads import word_logits
+from graphrt.models.layout import BERT_SIZES, Layout
 
 
-@architecture("roberta", "xlm-roberta", "camembert")
+@architecture("roberta", "xlm-roberta", "camembert", layout=Layout("roberta", sizes=BERT_SIZES))
 def roberta(cfg: Config, w: Weights, text: Tokens) -> Tensor:
     positions = positions_after(cfg.get("pad_token_id", 1), cfg, text)
     return encoder(cfg, w, embeddings(cfg, w, text, positions))

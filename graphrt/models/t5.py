@@ -1,24 +1,52 @@
 """T5: Raffel et al., 2020. An encoder and a decoder, with learned biases for distances."""
 
 from graphrt import ops
-from graphrt.blocks import attention, buckets, cached_attention, distances, linear, rms_norm
+from graphrt.blocks import (
+    activation,
+    attention,
+    buckets,
+    cached_attention,
+    distances,
+    linear,
+    rms_norm,
+)
 from graphrt.blocks.checkpoint import Config, Weights
-from graphrt.blocks.layers import ACTIVATIONS
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import architecture
 from graphrt.models.context import Context
+from graphrt.models.heads import tied
+from graphrt.models.layout import Layout
 from graphrt.models.llama import in_heads
 
 _FEED_FORWARDS = {
     "relu": "relu",
+    "gelu": "gelu",
     "gated-gelu": "gelu_new",
     "gated-silu": "silu",
     "gated-relu": "relu",
 }
+LAYOUT = Layout(
+    spares=("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias",),  # Never trained.
+    copies={f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("encoder", "decoder")},
+    sizes={
+        "vocab_size": ("shared.weight", 0),
+        "d_model": ("shared.weight", 1),
+        "d_ff": ("wo.weight", 1),
+        "relative_attention_num_buckets": ("relative_attention_bias.weight", 0),
+    },
+    aliases={
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
+    },
+    causal=None,
+)
 
 
-@architecture("t5", decoder=True)
+@architecture("t5", decoder=True, layout=LAYOUT)
 def t5(cfg: Config, w: Weights, text: Context) -> Tensor:
+    cfg.require("is_encoder_decoder", True)
     read = _encoder(cfg, w.encoder, ops.get_rows(w.shared.weight, text.source))
     x = ops.get_rows(w.shared.weight, text.ids)
     bias = _bias(cfg, w.decoder, text.distances, causal=True)
@@ -38,9 +66,9 @@ def t5(cfg: Config, w: Weights, text: Context) -> Tensor:
         source = text.once(keys_and_values(read, across.EncDecAttention))
         x += attend(_norm(cfg, x, across.layer_norm), across.EncDecAttention, source)
         x = _fed_forward(cfg, x, last).named("layer.#.output")
-    x, tied = _norm(cfg, x, w.decoder.final_layer_norm), cfg.get("tie_word_embeddings", True)
-    x = x * cfg.d_model**-0.5 if cfg.get("scale_decoder_outputs", tied) else x
-    return _times(x, w.shared if tied and "lm_head" not in w else w.lm_head)
+    x, is_tied = _norm(cfg, x, w.decoder.final_layer_norm), cfg.get("tie_word_embeddings", True)
+    x = x * cfg.d_model**-0.5 if cfg.get("scale_decoder_outputs", is_tied) else x
+    return ops.mul_mat(tied(w.shared) if is_tied and "lm_head" not in w else w.lm_head.weight, x)
 
 
 def _encoder(cfg: Config, w: Weights, x: Tensor) -> Tensor:
@@ -64,9 +92,9 @@ def _bias(cfg: Config, w: Weights, distance: Tensor, causal: bool) -> Tensor:
 
 def _fed_forward(cfg: Config, x: Tensor, layer: Weights) -> Tensor:
     kind = cfg.settings.choice("feed_forward_proj", _FEED_FORWARDS, "relu")
-    act, w = ACTIVATIONS[_FEED_FORWARDS[kind]], layer.DenseReluDense
-    y = _norm(cfg, x, layer.layer_norm)
-    hidden = act(_times(y, w.wi)) if kind == "relu" else act(_times(y, w.wi_0)) * _times(y, w.wi_1)
+    act, w = activation(cfg, "dense_act_fn", _FEED_FORWARDS[kind]), layer.DenseReluDense
+    y, gated = _norm(cfg, x, layer.layer_norm), cfg.get("is_gated_act", kind.startswith("gated"))
+    hidden = act(_times(y, w.wi_0)) * _times(y, w.wi_1) if gated else act(_times(y, w.wi))
     return x + _times(hidden, w.wo)
 
 

@@ -12,9 +12,8 @@ from graphrt import ops
 from graphrt.errors import ModelError
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Array
-from graphrt.graph.signature import Signature
 from graphrt.graph.tensor import Tensor
-from graphrt.runtime.compiler import in_place
+from graphrt.runtime.compiler import in_place, run_accepted
 from graphrt.runtime.loader import LOADING
 from graphrt.shipping.types import matrices_of
 from graphrt.tasks.blueprint import Blueprint
@@ -51,7 +50,7 @@ def column_importance(model: Model) -> dict[Tensor, Array]:
         return {}
     seen = _run(model, model.blueprint, model.graph.with_outputs(outputs), model.samples())
     importance = {}
-    for w, keys in names.items():
+    for w, keys in names.items() if seen else ():
         power = np.sum([each[key] for each in seen for key in keys], axis=0)
         if np.isfinite(power).all() and power.any():
             importance[w] = power / power.mean() + np.float32(_LEAST_IMPORTANCE)
@@ -87,13 +86,11 @@ def loss(wanted: Results, found: Results) -> Loss:
 
 
 def _run(model: Model, blueprint: Blueprint, graph: Graph, samples: list[Inputs]) -> Results:
-    signature = Signature.of(graph)
     with LOADING:
         model.loader.foreign_code(graph)
         program = in_place(graph, model.target, model.threads)
-    usable = [x for x in samples if not signature.unmet(signature.bind(x)[1])]
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(program.run_batch, usable)
+        running = pool.submit(run_accepted, program, samples)
         while wait([running], _RELEASE_SECONDS).not_done:  # Or all the model would be resident.
             blueprint.release()
     blueprint.release()

@@ -21,12 +21,12 @@ from graphrt.formats.settings import reading
 from graphrt.formats.tokenizer_files import Pipeline
 from graphrt.graph import saved
 from graphrt.graph.graph import Graph
-from graphrt.graph.sources import Stored
+from graphrt.graph.op import is_foreign
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import find_architecture, run_builder_file
 from graphrt.ops.stored import leaves
 from graphrt.runtime.loader import LOADING
-from graphrt.tasks.building import build
+from graphrt.tasks.building import build, stored_labels
 from graphrt.tasks.interface import check_interface
 from graphrt.tasks.usage import Usage
 
@@ -68,9 +68,8 @@ class Blueprint:
         if lowercase is not None and (kind not in _SINGLE_FILES or type(lowercase) is not bool):
             raise InputError("lowercase is True or False, and only for a GGUF or ggml file")
         # A hub model's folder is named after its commit.
-        source, commit = (
-            (str(path), None) if Path(name).expanduser().exists() else (name, path.name)
-        )
+        is_local = Path(name).expanduser().exists()
+        source, commit = (str(path), None) if is_local else (name, path.name)
         address = Address(
             source, commit, str(Path(builder).absolute()) if builder else None, lowercase
         )
@@ -89,8 +88,7 @@ class Blueprint:
             raise ModelError(
                 f"{path} is damaged, or not the model that it claims: {error}"
             ) from None
-        used = {node.op.label for node in graph.nodes() if isinstance(node.op, Stored)}
-        unused = sorted(set(checkpoint.tensors) - used)
+        unused = sorted(set(checkpoint.tensors).difference(stored_labels(graph)))
         return Blueprint(
             name,
             address,
@@ -172,6 +170,13 @@ def _restored(name: str, address: Address, path: Path) -> Blueprint:
             raise ModelError(f"cannot load the graph in {path}: {error}") from None
         usage = Usage.of(header.section("usage"))
         check_interface(graph, usage)
+        builder = address.builder and Path(address.builder).name
+        has_own_ops = any(is_foreign(type(node.op)) for node in graph.nodes())
+        if builder not in (None, usage.builder) and not has_own_ops:
+            raise InputError(
+                f"{name} holds its whole graph, so {builder} would have no effect; "
+                "leave the builder out, or give the checkpoint that the file was made from"
+            )
         record = header.section("tokenizer")
         pipeline = Pipeline.of(record) if record.values or not usage.generation else None
     return Blueprint(name, address, path, "grt", graph, usage, pipeline, [file], [])

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.errors import ModelError
 from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.sentence import Normalize
 from graphrt.graph.graph import Graph
 from graphrt.graph.origin import blaming
+from graphrt.graph.sizes import fixed
+from graphrt.graph.sources import Stored
 from graphrt.models.builder import Architecture, Tokens
 from graphrt.models.context import Context
+from graphrt.ops.stored import leaves
 from graphrt.tasks import embedding, ranking
 from graphrt.tasks.heads import add_heads, check_rows
 from graphrt.tasks.texts import check_count
@@ -19,12 +24,27 @@ _USUAL_LENGTH = 512  # For a decoder that can take any length, and declares none
 
 
 def build(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Graph, Usage]:
-    return (_decoder if architecture.decodes else _encoder)(checkpoint, architecture)
+    cfg = Config(checkpoint.settings)
+    w = Weights(checkpoint.tensors, prefix=architecture.layout.prefix)
+    graph, usage = (_decoder if architecture.decodes else _encoder)(
+        checkpoint, architecture, cfg, w
+    )
+    architecture.account_for(checkpoint.tensors, stored_labels(graph))
+    if architecture.is_built_in:
+        shapes = {x.label: tuple(map(fixed, node.shape)) for node, (x, _) in leaves(graph).items()}
+        architecture.layout.check_sizes(cfg, shapes)
+    return graph, replace(usage, builder=architecture.users_file)
 
 
-def _encoder(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Graph, Usage]:
-    cfg, w, sentence = Config(checkpoint.settings), Weights(checkpoint.tensors), checkpoint.sentence
-    graph = Graph()
+def stored_labels(graph: Graph) -> set[str]:
+    """The names of the tensors that a graph reads."""
+    return {node.op.label for node in graph.nodes() if isinstance(node.op, Stored)}
+
+
+def _encoder(
+    checkpoint: Checkpoint, architecture: Architecture, cfg: Config, w: Weights
+) -> tuple[Graph, Usage]:
+    graph, sentence = Graph(), checkpoint.sentence
     text = Tokens(graph.input("ids", ["n"], "i32"), graph.input("segments", ["n"], "i32"))
     with blaming("the builder"):
         graph.output("hidden", check_rows(architecture(cfg, w, text), "a builder", "n"))
@@ -48,13 +68,16 @@ def _encoder(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Graph,
         prompts=sentence.prompts,
         default_prompt_name=sentence.default_prompt_name,
         truncate_dim=sentence.truncate_dim,
+        cross_encoder="classify" in logits and ranking.is_cross_encoder(cfg, sentence, labels),
     )
 
 
-def _decoder(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Graph, Usage]:
-    cfg, text = Config(checkpoint.settings), Context(graph := Graph())
+def _decoder(
+    checkpoint: Checkpoint, architecture: Architecture, cfg: Config, w: Weights
+) -> tuple[Graph, Usage]:
+    text = Context(graph := Graph())
     with blaming("the builder"):
-        logits = check_rows(architecture(cfg, Weights(checkpoint.tensors), text), "a builder", "n")
+        logits = check_rows(architecture(cfg, w, text), "a builder", "n")
     if not text.caches:
         raise ModelError("a decoder's builder must keep its keys and values, with text.remember")
     graph.output("logits", logits)
@@ -63,7 +86,7 @@ def _decoder(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Graph,
     graph.entry("generate", ["next", *text.caches])
     graph.entry("logits", ["logits", *text.caches])
     # A decoder's tokenizer often declares less than it was trained for.
-    declared = None if text.max_length else checkpoint.max_length or _USUAL_LENGTH
+    declared = text.usual_length if text.max_length else checkpoint.max_length or _USUAL_LENGTH
     usage = Usage(cfg.model_type, _positions(text), declared, generation=checkpoint.generation())
     return graph, usage
 

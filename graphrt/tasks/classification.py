@@ -26,10 +26,8 @@ class Classification:
 
 def read_labels(cfg: Config, count: int) -> list[str]:
     names = cfg.get("id2label", {str(n): f"LABEL_{n}" for n in range(count)})
-    if set(names) != {str(n) for n in range(count)} or len(set(map(str, names.values()))) < count:
-        raise cfg.settings.refusal(
-            "id2label", f"a distinct name for each of the head's {count} outputs"
-        )
+    if set(names) != {str(n) for n in range(count)}:
+        raise cfg.settings.refusal("id2label", f"a name for each of the head's {count} outputs")
     return [str(names[str(n)]) for n in range(count)]
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from graphrt import ops
 from graphrt.blocks.checkpoint import Weights
 from graphrt.blocks.layers import ACTIVATIONS, linear
-from graphrt.errors import GraphError, InputError
+from graphrt.errors import GraphError, InputError, ModelError
 from graphrt.formats.sentence import POOLING_MODES, Dense, Normalize
 from graphrt.graph.graph import Graph
 from graphrt.graph.tensor import Tensor, substituted
-from graphrt.tasks.texts import check_text
+from graphrt.tasks.texts import check_flag, check_text
 from graphrt.tasks.usage import Usage
 
 # The row before a checkpoint's own modules, and after them.
@@ -42,7 +42,7 @@ class Recipe:
         """None means what the checkpoint declares."""
         if pooling is not None and pooling not in POOLING_MODES:
             raise InputError(f"pooling must be one of {', '.join(POOLING_MODES)}, not {pooling!r}")
-        unit = usage.normalize if normalize is None else bool(normalize)
+        unit = usage.normalize if normalize is None else check_flag(normalize, "normalize")
         # A checkpoint's own truncate_dim comes after its Normalize; a caller's cut comes before.
         cuts = dimensions is not None or (bool(normalize) and usage.truncate_dim is not None)
         modes = usage.pooling if pooling is None else (pooling,)
@@ -128,9 +128,15 @@ def _pool(x: Tensor, mode: str, skipped: Tensor | None) -> Tensor:
 
 def _dense(x: Tensor, module: Dense, w: Weights) -> Tensor:
     y = ACTIVATIONS[module.activation](linear(x, w.linear, bias=module.bias))
+    projects = module.residual and x.shape != y.shape
+    if len(module.tensors) > 1 + module.bias + projects:
+        raise ModelError(
+            f"the weights in {module.tensors.path} have {', '.join(module.tensors):.200}, "
+            "which is more than its config.json declares"
+        )
     if not module.residual:
         return y
-    return y + (x if x.shape == y.shape else linear(x, w.residual, bias=False))
+    return y + (linear(x, w.residual, bias=False) if projects else x)
 
 
 def _unit(x: Tensor) -> Tensor:

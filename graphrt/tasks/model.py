@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from numbers import Real
+from types import EllipsisType
 from typing import Any, Literal, overload
 
 import numpy as np
 
-from graphrt.errors import ContextWarning, Error, InputError, ModelError
+from graphrt.errors import ContextWarning, Error, InputError, ModelError, warn
 from graphrt.formats.settings import reading
 from graphrt.formats.tokenizer import Encoded
 from graphrt.graph.op import Array
-from graphrt.graph.origin import frames_inside
 from graphrt.passes.precision import resolve_precision
 from graphrt.runtime.loader import Loader
 from graphrt.runtime.program import Program, resolve_threads
@@ -35,9 +35,11 @@ from graphrt.tasks.texts import (
     Item,
     Texts,
     check_count,
+    check_flag,
     check_items,
     check_pairs,
     check_text,
+    listed,
 )
 
 Names = str | Iterable[str]
@@ -64,13 +66,21 @@ def load(
     """
     resolve_precision(precision, choose_target())  # Bad options are refused before a download.
     resolve_threads(threads)
+    check_flag(lock, "lock")
     return Model(
         Blueprint.open(model, revision, builder, lowercase), precision, threads, max_length, lock
     )
 
 
+class FixedAttributeError(InputError, AttributeError):
+    """Something was assigned to a model that would have had no effect on it."""
+
+
 class Model:
     """Safe to share between threads. One text in gives one result; an iterable gives many."""
+
+    runner: Runner
+    _is_loaded = False
 
     def __init__(
         self,
@@ -91,17 +101,36 @@ class Model:
             for task in ("classify", "tag", "answer", "embed", "generate")
             if task in self.graph.entries
         )
-        self.max_length = choose_length(
-            blueprint.name, blueprint.usage.max_length, blueprint.usage.positions, max_length
-        )
         self.loader = Loader(precision, self.target, self.threads, [], lock)
-        self.tasks = Catalogue(blueprint, self.max_length, self.loader)
-        self.runner = Runner(blueprint, self.loader, self.max_length)
-        usual = blueprint.usage.generation
-        self._generator = usual and Generator(self.tasks, usual)
+        self.tasks = Catalogue(blueprint, 0, self.loader)
         with reading(f"the tokenizer of {blueprint.path}"):
+            self.max_length = max_length
             self.mask_token = self.tasks.tokenizer.mask_token if blueprint.text else None
             self.loader.samples = self.samples() if precision != "f32" else []
+        self._is_loaded = True
+
+    @property
+    def max_length(self) -> int:
+        """Texts are cut to this many tokens. It may be set; None is the checkpoint's own limit."""
+        return self.tasks.max_length
+
+    @max_length.setter
+    def max_length(self, asked: int | None) -> None:
+        name, usage = self.blueprint.name, self.blueprint.usage
+        length = choose_length(name, usage.max_length, usage.positions, asked)
+        tasks = replace(self.tasks, max_length=length)  # It keeps the compiled programs.
+        if self.blueprint.text:
+            _ = tasks.tokenizer  # It may refuse the length, and then nothing has changed.
+        self._generator = usage.generation and Generator(tasks, usage.generation)
+        vars(self).update(tasks=tasks, runner=Runner(self.blueprint, self.loader, length))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if self._is_loaded and not name.startswith("_") and not hasattr(type(self), name):
+            raise FixedAttributeError(
+                f"setting {name} on a model would change nothing; max_length can be set, "
+                "and the other options are given to rt.load"
+            )
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"<graphrt.Model {self.blueprint.name!r}, {self.precision} on {self.target.name}>"
@@ -138,9 +167,10 @@ class Model:
     def score(self, pairs: Iterable[Any]) -> Array:
         """A cross-encoder's float32 score for each pair."""
         task = self.tasks.score()
-        if np.iterable(pairs) and not isinstance(pairs, str):  # CrossEncoder takes lists too.
-            pairs = [tuple(pair) if isinstance(pair, list) else pair for pair in pairs]
-        items = check_items(pairs)
+        given = [pairs] if isinstance(pairs, str) else listed(pairs, "a list of (query, document)")
+        items = check_items(
+            tuple(x) if isinstance(x, list) else x for x in given
+        )  # As CrossEncoder.
         if single := [index for index, item in enumerate(items) if isinstance(item, str)]:
             raise InputError(f"item {single[0]} is one text; give a list of (query, document)")
         return np.array(self.runner.map(task, items), np.float32)
@@ -199,15 +229,16 @@ class Model:
     def stream(
         self,
         prompt: Prompt,
-        max_tokens: int | None = 256,
+        max_tokens: int | EllipsisType | None = ...,
         temperature: float | None = None,
         top_p: float | None = None,
         stop: str | Iterable[str] = (),
         seed: int | None = None,
         sinks: bool = False,
+        generation_config: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
         """The text that follows a prompt, in pieces as it comes. None means the model's choice."""
-        options = (max_tokens, temperature, top_p, stop, seed, sinks)
+        options = (max_tokens, temperature, top_p, stop, seed, sinks, generation_config)
         return _pieces(self.generator.complete(prompt, *options), self.max_length)
 
     @overload
@@ -217,21 +248,20 @@ class Model:
     def generate(
         self,
         prompt: Any,
-        max_tokens: int | None = 256,
+        max_tokens: int | EllipsisType | None = ...,
         temperature: float | None = None,
         top_p: float | None = None,
         stop: str | Iterable[str] = (),
         seed: int | None = None,
         sinks: bool = False,
+        generation_config: Mapping[str, Any] | None = None,
     ) -> Any:
         """The text that follows a prompt, or each of many. None means the model's choice."""
-        prompt, stop = (list(x) if isinstance(x, Iterator) else x for x in (prompt, stop))
-        options = (max_tokens, temperature, top_p, stop, seed, sinks)
-        if (
-            isinstance(prompt, str)
-            or not np.iterable(prompt)
-            or any(isinstance(x, Real) for x in prompt)
-        ):
+        if np.iterable(prompt) and not isinstance(prompt, str):
+            prompt = listed(prompt, "a prompt or an iterable of prompts")
+        stop = list(stop) if isinstance(stop, Iterator) else stop
+        options = (max_tokens, temperature, top_p, stop, seed, sinks, generation_config)
+        if not isinstance(prompt, list) or any(isinstance(x, Real) for x in prompt):
             return "".join(self.stream(prompt, *options))
         self.generator.complete([0], *options)  # A bad option is no item's fault.
         begun = [about(n, self.generator.complete, x, *options) for n, x in enumerate(prompt)]
@@ -350,7 +380,7 @@ def _pieces(completion: Completion, context: int) -> Iterator[str]:
 def _report_context(completions: Iterable[Completion], context: int) -> None:
     if any(each.reason == "context" for each in completions):
         message = f"stopped as the context, {context:,} tokens, is full; sinks would let it go on"
-        warnings.warn(ContextWarning(message), stacklevel=frames_inside() + 1)
+        warn(ContextWarning(message))
 
 
 def _like(texts: object, results: list[Any]) -> Any:

@@ -10,9 +10,10 @@ import numpy as np
 from graphrt.blocks.checkpoint import Config
 from graphrt.blocks.layers import ACTIVATIONS
 from graphrt.errors import ModelError
-from graphrt.formats.sentence import activation_of
+from graphrt.formats.sentence import SentenceSettings, activation_of
 from graphrt.graph.graph import Graph
 from graphrt.graph.tensor import Tensor
+from graphrt.tasks.usage import has_labels_of_pairs
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,14 @@ def add_entry(graph: Graph, logits: Tensor, cfg: Config, activation: str | None)
         return {"score": str(error).replace(str(cfg.settings.path), "its config")}
     graph.entry("score", ["relevance"])
     return {}
+
+
+def is_cross_encoder(cfg: Config, sentence: SentenceSettings, labels: list[str]) -> bool:
+    """Whether a classifier was trained to read two texts together."""
+    if sentence.kind:
+        return sentence.kind == "CrossEncoder"
+    marked = "sentence_transformers" in cfg or "sbert_ce_default_activation_function" in cfg
+    return marked or has_labels_of_pairs(labels)
 
 
 def best_first(scores: Any, top_k: int | None = None) -> list[Ranked]:

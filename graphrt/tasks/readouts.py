@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+from graphrt.errors import ModelError
 from graphrt.graph.graph import Graph
 from graphrt.graph.sizes import fixed
 from graphrt.tasks import embedding
@@ -48,6 +49,11 @@ class Readouts:
     ) -> Readout:
         usage = self.blueprint.usage
         self._require("embed")
+        if usage.cross_encoder and pooling is None:
+            raise ModelError(
+                f"{self.blueprint.name} is a cross-encoder, which scores pairs of texts, so its "
+                "vectors would mean nothing; use an embedder, or ask for a pooling (--pooling)"
+            )
         prefix = embedding.choose_prompt(usage, prompt, prompt_name)
         recipe = Recipe.chosen(usage, pooling, normalize, dimensions, prompted=bool(prefix))
         graph = self._once(recipe, lambda whole: embedding.graph_for(whole, recipe))
@@ -57,10 +63,17 @@ class Readouts:
 
     def classify(self, raw: bool = False) -> Readout:
         """If `raw`, the scores are the head's logits."""
+        labels = self.blueprint.usage.labels
+        if len(set(labels)) < len(labels):
+            raise ModelError(
+                f"{self.blueprint.name} gives two of its outputs the same name, so their scores "
+                "cannot be told apart; give each its own in the id2label of its config.json"
+            )
         return Readout(self._logits("classify") if raw else self.entry("classify"))
 
     def score(self, raw: bool = False) -> Readout:
-        prefix = embedding.choose_prompt(self.blueprint.usage, None, None)
+        usage = self.blueprint.usage  # An embedder's prompt is not for a head that it may have.
+        prefix = embedding.choose_prompt(usage, None, None) if usage.cross_encoder else ""
         return Readout(self._logits("score") if raw else self.entry("score"), prefix)
 
     def entry(self, name: str) -> Graph:

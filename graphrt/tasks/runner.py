@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +10,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from graphrt.errors import InputError, TruncationWarning
+from graphrt.errors import InputError, TruncationWarning, warn
 from graphrt.formats.tokenizer import Encoded
 from graphrt.graph.op import Array
-from graphrt.graph.origin import frames_inside
 from graphrt.graph.sizes import fixed
 from graphrt.runtime.chunks import chunks
 from graphrt.runtime.executable import Executable
@@ -38,6 +36,7 @@ class Split(NamedTuple):
     sequences: list[Inputs]
     plan: Any = None
     cut: bool = False
+    condense: Callable[[Array], Array] = np.asarray  # What `join` needs of a sequence's output.
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,9 @@ class Runner:
             outputs: list[Array] = []
             for run in chunks([len(each["ids"]) for each in batch]):
                 span = slice(run.start, run.stop)
-                outputs += self.forward(task.executable, batch[span], owners[span], crew)
+                found = self.forward(task.executable, batch[span], owners[span], crew)
+                for index, rows in zip(owners[span], found, strict=True):
+                    outputs.append(splits[index - chunk.start].condense(rows))
             ready = iter(outputs)
             for index, split in zip(chunk, splits, strict=True):
                 results[index] = task.join(split.plan, [next(ready) for _ in split.sequences])
@@ -119,8 +120,7 @@ class Runner:
 
     def report_cuts(self, cut: int, total: int) -> None:
         if cut:
-            warning = TruncationWarning(cut, total, self.max_length)
-            warnings.warn(warning, stacklevel=frames_inside() + 1)
+            warn(TruncationWarning(cut, total, self.max_length))
 
 
 def about(index: int, function: Callable[..., T], *arguments: object) -> T:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,20 @@ Texts = str | Iterable[Item]
 _BYTES_PER_TOKEN = 4.5  # Of English prose. It only sizes chunks, before they are tokenised.
 
 
+def listed(items: Any, wanted: str = "a text or an iterable of texts") -> list[Any]:
+    """An iterable's items. A table or a dict would give its names in place of what it holds."""
+    if isinstance(items, bytes | bytearray) or not np.iterable(items):
+        raise InputError(f"give {wanted}, not {sketch(items)}")
+    kind = type(items).__name__
+    if hasattr(type(items), "columns"):
+        raise InputError(f'give {wanted}, not a {kind}; pass one column, as in table["text"]')
+    if isinstance(items, Mapping):
+        raise InputError(f"give {wanted}, not a {kind}; pass its values(), or one of them")
+    return list(items)
+
+
 def check_items(texts: Any, pairs: bool = True) -> list[Item]:
-    if isinstance(texts, str):
-        texts = [texts]
-    elif isinstance(texts, bytes | bytearray) or not np.iterable(texts):
-        raise InputError(f"give a text or an iterable of texts, not {sketch(texts)}")
-    items = list(texts)
+    items = [texts] if isinstance(texts, str) else listed(texts)
     for index, item in enumerate(items):
         for text in item if pairs and isinstance(item, tuple) and len(item) == 2 else (item,):
             if not (isinstance(text, str) and text.isascii()):
@@ -41,6 +49,8 @@ def check_text(text: Any, what: str, wanted: str = "a text") -> None:
 
 def check_pairs(firsts: Any, seconds: Any) -> list[Item]:
     """Side by side. A single text on either side goes with every text on the other."""
+    if isinstance(firsts, set | frozenset) or isinstance(seconds, set | frozenset):
+        raise InputError("a set has no order to pair or to number its texts by; give a list")
     a, b = (check_items(texts, pairs=False) for texts in (firsts, seconds))
     if isinstance(firsts, str):
         a *= len(b)
@@ -55,6 +65,13 @@ def check_count(count: Any, what: str) -> int:
     if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
         raise InputError(f"{what} must be a whole number above 0, not {count!r}")
     return int(count)
+
+
+def check_flag(flag: Any, what: str) -> bool:
+    """Any text is true to Python, even "false"."""
+    if not isinstance(flag, int | np.integer | np.bool) or flag not in (0, 1):
+        raise InputError(f"{what} must be True or False, not {flag!r:.80}")
+    return bool(flag)
 
 
 def prefixed(prefix: str, item: Item) -> Item:

@@ -24,6 +24,8 @@ class Usage:
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     truncate_dim: int | None = None
+    cross_encoder: bool = False
+    builder: str | None = None  # The name of a user's file that made the graph.
 
     @staticmethod
     def of(record: Settings) -> Usage:
@@ -36,7 +38,7 @@ class Usage:
             record.need("architecture", str),
             record.count("positions"),
             record.count("max_length"),
-            record.series("labels", str),
+            labels := record.series("labels", str),
             {task: absent.need(task, str) for task in absent.values},
             GenerationSettings.of(generation) if generation.values else None,
             pooling,
@@ -45,4 +47,11 @@ class Usage:
             {name: prompts.need(name, str) for name in prompts.values},
             record.get("default_prompt_name", str, None),
             record.count("truncate_dim"),
+            record.get("cross_encoder", bool, has_labels_of_pairs(labels)),
+            record.get("builder", str, None),
         )
+
+
+def has_labels_of_pairs(labels: list[str]) -> bool:
+    """One score for relevance, or the classes of natural language inference."""
+    return len(labels) == 1 or "entailment" in map(str.lower, labels)

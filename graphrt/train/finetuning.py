@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
+import os
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from graphrt.blocks.checkpoint import Config
-from graphrt.errors import InputError, ModelError, TruncationWarning
-from graphrt.formats.checkpoint import Checkpoint
+from graphrt.blocks.checkpoint import Config, other_models
+from graphrt.errors import InputError, ModelError, TruncationWarning, warn
+from graphrt.formats.checkpoint import TOKENIZER_FILES, Checkpoint
 from graphrt.formats.hub import locate
 from graphrt.formats.settings import Settings
 from graphrt.formats.tokenizer import Tokenizer
 from graphrt.formats.tokenizer_files import read_pipeline
-from graphrt.graph.origin import frames_inside
 from graphrt.models.builder import find_architecture, run_builder_file
 from graphrt.runtime.loader import LOADING
 from graphrt.tasks.model import choose_length
@@ -27,17 +26,15 @@ from graphrt.train.network import Example, Network
 from graphrt.train.options import Options
 from graphrt.train.run import Data, Job, Report, as_json, digest
 
-_TOKENIZER_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "vocab.txt", "vocab.json", "merges.txt",
-)  # fmt: skip
-# Settings of the head that it had, if any.
+# Settings of the head that it had, if any, and of its files.
 _STALE = (
     "sbert_ce_default_activation_function",
     "sentence_transformers",
     "torch_dtype",
     "_name_or_path",
     "auto_map",
+    "transformers_weights",
+    "quantization_config",
 )
 
 
@@ -71,9 +68,9 @@ def job(
     columns = [columns] if isinstance(columns, str) else columns
     if not isinstance(columns, Sequence) or len(columns) not in (1, 2):
         raise InputError("give one column of texts, or two for pairs")
-    if label in columns:
-        raise InputError(f"the column {label!r} cannot hold both the texts and the labels")
-    how = (columns, label, input_format, warnings.warn)
+    if input_format and not any(isinstance(x, str | os.PathLike) for x in (data, validation)):
+        raise InputError("input_format is for a file, and the data is not one")
+    how = (columns, label, input_format, lambda message: warn(UserWarning(message)))
     rows = read_labelled(data, *how)
     held = Labelled([], []) if validation is None else read_labelled(validation, *how)
     numbers = {name: number for number, name in enumerate(classes_of(rows.labels))}
@@ -87,16 +84,24 @@ def job(
     cfg = Config(settings)
     with LOADING:
         own = None if builder is None else run_builder_file(builder)
-        architecture = find_architecture(cfg, own)
-    pipeline = read_pipeline(settings)
+        architecture = find_architecture(Config(checkpoint.settings), own)
+    words = checkpoint.tokenizer_folder or folder
+    pipeline = read_pipeline(Settings(words / settings.path.name, settings.values))
     if checkpoint.sentence.lower_case and not pipeline.lowers:
         raise ModelError(
             f"{model} lower-cases texts outside its tokenizer, which a classifier's "
             "folder cannot record; lower-case the data, and remove do_lower_case "
             "from a copy's sentence_bert_config.json"
         )
-    kept = {name: checkpoint.tensors[name] for name in checkpoint.tensors if _is_kept(name)}
-    network = Network(cfg, architecture, kept, ["classify"], options, threads)
+    tensors, others = (
+        checkpoint.tensors,
+        other_models(checkpoint.tensors, architecture.layout.prefix),
+    )
+    names = [name for name in tensors if _is_kept(name) and name.partition(".")[0] not in others]
+    network = Network(
+        cfg, architecture, {x: tensors[x] for x in names}, ["classify"], options, threads
+    )
+    architecture.account_for(tensors, network.parts["encoder"], heads=False)
     if (count := network.classes["classify"]) != len(numbers):
         raise InputError(
             f"the head gives {count} logits for {len(numbers)} labels; see @builder.sizes"
@@ -106,10 +111,12 @@ def job(
     examples, held_out = (_examples(each, tokenizer, numbers) for each in (rows, held))
 
     config = {key: x for key, x in settings.values.items() if key != "num_labels"}
-    files = _tokenizer_files(settings.path.parent, length) | {"config.json": as_json(config)}
+    files = _tokenizer_files(words, length) | {"config.json": as_json(config)}
     content = (repr(each).encode() for each in (*examples, *held_out))
     learned = Data(len(examples), lambda n, _: examples[n], held_out)
-    return Job(network, learned, options, cfg.model_type, files, digest(content))
+    return Job(
+        network, learned, options, cfg.model_type, files, digest(content), architecture.users_file
+    )
 
 
 def _is_kept(name: str) -> bool:
@@ -138,14 +145,13 @@ def _examples(rows: Labelled, tokenizer: Tokenizer, numbers: dict[str, int]) -> 
         compact = {key: array("i", ids) for key, ids in inputs_of(encoded).items()}
         examples.append({**compact, "classify": [numbers[name]]})
     if cut:
-        warning = TruncationWarning(cut, len(examples), tokenizer.max_length)
-        warnings.warn(warning, stacklevel=frames_inside() + 1)
+        warn(TruncationWarning(cut, len(examples), tokenizer.max_length))
     return examples
 
 
 def _tokenizer_files(folder: Path, length: int) -> dict[str, bytes]:
     files = {
-        name: (folder / name).read_bytes() for name in _TOKENIZER_FILES if (folder / name).exists()
+        name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).exists()
     }
     settings = Settings.read(folder / "tokenizer_config.json", optional=True).values
     return files | {"tokenizer_config.json": as_json(settings | {"model_max_length": length})}

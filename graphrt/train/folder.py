@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,14 +14,14 @@ from safetensors.numpy import save
 
 from graphrt.drawing.curves import curves
 from graphrt.errors import InputError, ModelError
-from graphrt.files import replacing
+from graphrt.files import is_draft, remove_abandoned_drafts, writing
 from graphrt.formats.settings import Settings, reading
 from graphrt.graph.op import Array
+from graphrt.models.builder import BUILDER_KEY
 from graphrt.train.optimiser import AdamW
 
 _RECORD, _CHECKPOINT, _VERSION = "training.json", "checkpoint.npz", 1
 _MODEL = "model.safetensors"
-_DRAFT = re.compile(r"\..+\.[0-9a-f]{12}")
 Log = list[dict[str, float]]
 
 
@@ -36,7 +35,7 @@ class Folder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is not a folder")
         record = Settings.read(self.path / _RECORD, optional=True).values
-        if not record and not all(_DRAFT.fullmatch(each.name) for each in self.path.glob("*")):
+        if not record and not all(map(is_draft, self.path.glob("*"))):
             raise InputError(f"{self.path} already holds other files; choose a new folder")
         if record.get("version", _VERSION) != _VERSION:
             raise ModelError(f"{self.path} was written by a later graphrt; upgrade it")
@@ -51,14 +50,16 @@ class Folder:
             )
         self.results: dict[str, Any] | None = record.get("results")  # If it has finished.
 
-    def begin(self, files: Mapping[str, bytes]) -> None:
+    def begin(self, files: Mapping[str, bytes], builder: str | None = None) -> None:
+        """A model that needs a user's `builder` says so, or it would run as its family's."""
+        if builder:
+            config = json.loads(files["config.json"]) | {BUILDER_KEY: builder}
+            files = {**files, "config.json": f"{json.dumps(config, indent=2)}\n".encode()}
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error.strerror}") from None
-        for draft in self.path.glob(".*"):  # A killed run leaves them.
-            if _DRAFT.fullmatch(draft.name):
-                draft.unlink()
+        remove_abandoned_drafts(self.path)
         self._record(None)
         for name, data in files.items():
             self._write(name, data)
@@ -107,7 +108,7 @@ class Folder:
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[BinaryIO]:
-        with replacing(self.path / name) as draft, draft.open("wb") as file:
+        with writing(self.path / name) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())  # So that a power cut cannot leave an empty one.

@@ -38,7 +38,13 @@ _ALIASES = {
         "hidden_dim": "intermediate_size",
         "n_layers": "num_hidden_layers",
         "n_heads": "num_attention_heads",
-    }
+    },
+    "nomic_bert": {
+        "n_embd": "hidden_size",
+        "n_inner": "intermediate_size",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+    },
 }
 _LATE = ("roberta", "xlm-roberta", "camembert", "mpnet")
 _ROLES = {"bos": "cls", "eos": "sep", "cls": "cls", "sep": "sep"}
@@ -67,6 +73,9 @@ def job(
 ) -> Job:
     sizes = {name: given.pop(name, None) for name in _SIZES}
     options = Options.of(given, lr=5e-4, steps=1000)
+    for name, flag in {"pairs": pairs, "lowercase": lowercase}.items():
+        if not isinstance(flag, bool | None):
+            raise InputError(f"{name} must be True or False, not {flag!r}")
     with LOADING:
         own = None if builder is None else run_builder_file(builder)
         settings = _settings(config, architecture, own, sizes)
@@ -87,6 +96,10 @@ def job(
         tokens = learn_vocabulary(lines, values["vocab_size"], splitter)
     else:
         tokens = _read_vocabulary(vocabulary)
+        if sizes["vocabulary_size"] not in (None, len(tokens)):
+            raise InputError(
+                f"{vocabulary} has {len(tokens):,} tokens; give it or a size, not both"
+            )
     pipeline = word_piece(Path(vocabulary or name), tokens, lowercase)
     values |= {"vocab_size": len(tokens), "pad_token_id": pipeline.roles["pad"]}
     values |= {f"{key}_token_id": pipeline.roles[role] for key, role in _ROLES.items()}
@@ -123,7 +136,7 @@ def job(
     }
     data = Data(len(learned), lambda n, random: text.example(learned, n, random), held_out)
     content = digest([text.tokens, repr((learned, held_out)).encode()])
-    return Job(network, data, options, values["model_type"], files, content)
+    return Job(network, data, options, values["model_type"], files, content, built.users_file)
 
 
 def _settings(
@@ -155,7 +168,7 @@ def _settings(
         values.pop(key, None)
     values |= {alias: values[key] for alias, key in aliases.items()} | {"dtype": "float32"}
     values["type_vocab_size"] = max(settings.get("type_vocab_size", int, 2), 2)
-    values.setdefault("layer_norm_eps", 1e-12)
+    values.setdefault("layer_norm_eps", values.get("layer_norm_epsilon", 1e-12))
     if values["model_type"] in ("albert", "electra"):
         values.setdefault("embedding_size", width)
     return settings
@@ -176,7 +189,10 @@ def _check(network: Network, values: dict[str, Any], length: int) -> None:
 def _lines(corpus: Any) -> tuple[Lines, str]:
     """From a file, or from texts that stand for its lines."""
     if not isinstance(corpus, str | os.PathLike):
-        texts = [x if isinstance(x, str) else "\t".join(x) for x in check_items(corpus)]
+        items = check_items(corpus)
+        if len({isinstance(x, str) for x in items if x}) > 1:
+            raise InputError("the corpus has both texts and pairs; give one kind")
+        texts = [x if isinstance(x, str) else "\t".join(x) for x in items]
         return lambda: texts, "the corpus"
     source = Source(existing(corpus), "lines", [], 0, print)
     if format_of(source.path) not in ("lines", "tsv"):

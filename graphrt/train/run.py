@@ -66,6 +66,7 @@ class Job:
     model_type: str
     files: Mapping[str, bytes]  # The config and the tokenizer.
     content: str  # A digest of the data.
+    builder: str | None = None  # The name of the user's file that defines the model, if one does.
 
     def run(self, output: Any, save_every: int, show: bool) -> Report:
         check_count(save_every, "save_every")
@@ -74,7 +75,7 @@ class Job:
         folder = Folder(output, vars(self.options) | {"data": self.content, "model": model})
         if (results := folder.results) is None:
             network.compile()
-            folder.begin(self.files)
+            folder.begin(self.files, self.builder)
             log = self._train(folder, folder.restore(network.optimiser), steps, save_every, show)
             last = log[-max(min(len(log) // 10, 50), 1) :]
             results = {key: float(np.mean([x[key] for x in last])) for key in self._named({})}

@@ -23,7 +23,7 @@ from graphrt.tasks.generation.sampling import Sampler
 from graphrt.tasks.generation.session import Programs, Session
 from graphrt.tasks.generation.spelling import Speller
 from graphrt.tasks.runner import Inputs
-from graphrt.tasks.texts import check_count, check_text
+from graphrt.tasks.texts import check_count, check_flag, check_text
 
 Prompt = str | Sequence[int]
 _SCORED_RUN = 128  # Tokens in one run. Each has a row of logits.
@@ -84,7 +84,7 @@ class Generator:
             sampler=sampler,
             speller=Speller(pipeline, [] if chat else read, [*filter(None, stops)]),
             rules=Rules(settings, pipeline, ids, len(read), most or math.inf),
-            sinks=sinks,
+            sinks=check_flag(sinks, "sinks"),
             prompt_tokens=len(ids),
         )
 
@@ -100,6 +100,7 @@ class Generator:
         self, text: Prompt, source: Prompt | None, sinks: bool
     ) -> tuple[int, Iterator[Array]]:
         """How many tokens will be scored, and minus their log probabilities, a run at a time."""
+        check_flag(sinks, "sinks")
         ids, session = (
             [self._start] * self._reads + self._ids(text, any_length=True),
             self._session(source),
