@@ -67,6 +67,7 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, seconds: float) -> None:
         super().__init__(config)
         self.watchdog = threading.Timer(seconds, self._give_up)
+        self.watchdog.daemon = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
