@@ -3,13 +3,13 @@ import json
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
 
 import click
 import numpy as np
 import pytest
 from fixtures import MODELS, reference
 
+import graphrt as rt
 from graphrt.cli.main import graphrt
 
 CLASSIFIER = reference("distilbert-classifier")
@@ -115,7 +115,7 @@ def test_the_readme_example():
 
 
 def test_the_version_is_the_librarys(run):
-    assert run("--version") == (0, f"graphrt, version {version('graphrt')}\n", "")
+    assert run("--version") == (0, f"graphrt, version {rt.__version__}\n", "")
 
 
 def single_valued_options():
@@ -165,3 +165,11 @@ def test_generation_settings_are_the_models_unless_given(run, tmp_path):
     assert "num_beams" in run(*command)[2]
     command += ["--generation-config", '{"num_beams": 1}']
     assert [json.loads(run(*command, *n)[1])["tokens"] for n in ([], ["-n", 2])] == [3, 2]
+
+
+def test_a_cross_encoder_is_inspected_but_embeds_only_with_a_pooling(run):
+    model = ["-m", MODELS / "cross-encoder", "--precision", "f32"]
+    status, _, errors = run("embed", *model, "-p", "a")
+    assert status == 1 and "pooling" in errors and errors.count("\n") == 1
+    assert run("embed", *model, "-p", "a", "--pooling", "cls")[0] == 0
+    assert [run(command, *model)[::2] for command in ("info", "graph")] == [(0, "")] * 2

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from fixtures import MODELS, TEXTS, reference
+from safetensors.numpy import load_file, save_file
 
 import graphrt as rt
 from graphrt.ray import Apply
@@ -72,7 +73,8 @@ def test_a_model_pickles_as_its_address(tmp_path, monkeypatch):
         vectors = pool.map(model.embed, TEXTS)
     np.testing.assert_allclose(vectors, reference("bert").embeddings, atol=2e-5)
 
-    shutil.copy(MODELS / "bert-f16" / "model.safetensors", tmp_path / "model")
+    weights = load_file(MODELS / "bert" / "model.safetensors")
+    save_file({name: 2 * x for name, x in weights.items()}, tmp_path / "model/model.safetensors")
     with pytest.raises(rt.ModelError, match="not the model that was pickled"):
         pickle.loads(pickled).embed("a")
 

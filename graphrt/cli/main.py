@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
+from graphrt import __version__
 from graphrt.cli import cache, generation, inspect, serve, shipping, tasks, training
 from graphrt.cli.streams import standard_streams
 from graphrt.errors import Error
@@ -47,7 +48,7 @@ def _refuse_repeats(command: click.Command, arguments: list[str], parent: click.
     cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(package_name="graphrt")
+@click.version_option(__version__)
 def graphrt() -> None:
     """Compile encoders and decoders for this CPU, and run or train them."""
 
