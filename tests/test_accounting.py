@@ -89,6 +89,18 @@ def test_spare_heads_poolers_and_buffers_make_no_noise(source, names, tmp_path):
     np.testing.assert_array_equal(hidden(model), hidden(rt.load(FIXTURES / source)))
 
 
+def test_deepseeks_multi_token_layer_is_spare_only_if_it_is_declared(tmp_path):
+    source, name = FIXTURES / "decoders/v3", "model.layers.2.eh_proj.weight"
+    index = {"weight_map": {"a": "first.safetensors", name: "second.safetensors"}}
+    folder = copy_with_changes(source, tmp_path / "model", {f"{WEIGHTS}.index.json": index})
+    (folder / WEIGHTS).rename(folder / "first.safetensors")
+    save_file({name: ONES}, folder / "second.safetensors")
+    assert rt.load(folder).blueprint.unused == [name]
+    changes = {"config.json": {"num_nextn_predict_layers": 0}}
+    with pytest.raises(rt.ModelError, match=name):
+        rt.load(copy_with_changes(folder, tmp_path / "undeclared", changes))
+
+
 @pytest.mark.parametrize("other", ["teacher", "alpha"])
 def test_of_two_models_in_a_file_the_familys_own_is_run(other, tmp_path):
     def second(tensors):

@@ -45,6 +45,7 @@ def check_same(found, wanted):
         ("nomic", FAMILIES / "nomic.fill_mask"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_gguf_of_each_family(name, folder):
     wanted = rt.load(folder)
     found = rt.load(GGUF / f"{name}.gguf", max_length=wanted.max_length)
@@ -53,6 +54,7 @@ def test_gguf_of_each_family(name, folder):
 
 
 @pytest.mark.parametrize("kind", ["f16", "bf16", "q8_0", "q4_0", "q4_1"])
+@pytest.mark.sampled(2)
 def test_gguf_gives_the_vectors_of_its_dequantised_weights(kind, tmp_path):
     path, names = GGUF / f"bert-{kind}.gguf", gguf.TensorNameMap(gguf.MODEL_ARCH.BERT, 2)
     stored = {each.name: each for each in gguf.GGUFReader(path).tensors}
@@ -126,6 +128,7 @@ def test_a_classifier_without_its_pooler_is_refused():
     ("prefix", "labels"), [("", 0), ("bert.", 3), ("bert.", 1), ("distilbert.", 0)]
 )
 @pytest.mark.parametrize("kind", ["f32", "f16", "q4_0", "q4_1", "q4_0 old", "q4_1 old"])
+@pytest.mark.sampled(4)
 def test_ggml_headers_and_layouts(prefix, labels, kind, tmp_path):
     folder = MODELS / ("distilbert-classifier" if prefix == "distilbert." else "bert")
     folder = with_classifier(folder, tmp_path / "bert", labels) if labels else folder

@@ -108,7 +108,8 @@ class AdaptedTensors(Tensors):
             if ".original_module." not in saved:  # What a trained copy has replaced.
                 self._add(saved)
         for name, (module, parts) in self._updates.items():
-            if name not in self._sources:
+            # transformers makes up a pooler for a model that has none, and PEFT then adapts it.
+            if name not in self._sources and "pooler" not in module.split("."):
                 raise ModelError(
                     f"the adapter in {self.path} changes {module}, "
                     f"which is not among the weights in {base.path}"

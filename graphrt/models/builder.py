@@ -64,12 +64,14 @@ class Architecture:
     def users_file(self) -> str | None:
         return None if self.is_built_in else self.source
 
-    def account_for(self, tensors: Tensors, read: Collection[str], heads: bool = True) -> None:
+    def account_for(
+        self, cfg: Config, tensors: Tensors, read: Collection[str], heads: bool = True
+    ) -> None:
         """Object to tensors that a graph leaves out. A user's builder may mean to do that.
 
         Without `heads`, only those count that are inside the modules which it reads.
         """
-        names = self.layout.unexplained(tensors, read)
+        names = self.layout.unexplained(cfg, tensors, read)
         if not heads:
             modules = {name.partition(".")[0] for name in read}
             names = [name for name in names if name.partition(".")[0] in modules]

@@ -15,9 +15,18 @@ from graphrt.models.layout import Layout
 from graphrt.models.llama import SIZES, gated, in_heads, layers
 
 _LATENT_EPS = 1e-6  # Whatever the config gives the other norms.
+
+
+def _multi_token_layers(cfg: Config) -> list[str]:
+    """V3's predictor of a second token follows its last layer. It only speeds up decoding."""
+    usual = cfg.get("num_mtp_layers", int(cfg.model_type == "deepseek_v3"))
+    return [f"layers.{cfg.num_hidden_layers}"] if cfg.get("num_nextn_predict_layers", usual) else []
+
+
 LAYOUT = Layout(
     "model",
-    spares=("layers.61",),  # V3's predictor of a second token, which only speeds up decoding.
+    spares=(),
+    declared_spares=_multi_token_layers,
     sizes=SIZES
     | {
         "q_lora_rank": ("q_a_proj.weight", 0),

@@ -6,7 +6,7 @@ transformers does not read it either; tests/test_configs.py changes each one tha
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +35,7 @@ BERT_SIZES = {
 class Layout:
     prefix: str = ""  # What transformers puts before the names of the model under a head.
     spares: tuple[str, ...] = ENCODER_HEADS  # Modules and tensors that may go wholly unread.
+    declared_spares: Callable[[Config], Iterable[str]] = lambda cfg: ()
     copies: Mapping[str, str] = field(default_factory=dict)  # Spare if equal to the second.
     # The config keys that state a size: the end of a tensor's name, and an axis of it.
     sizes: Mapping[str, tuple[str, int]] = field(default_factory=dict)
@@ -66,7 +67,7 @@ class Layout:
             if name:
                 cfg.expect(key, shapes[name][axis])
 
-    def unexplained(self, tensors: Tensors, read: Collection[str]) -> list[str]:
+    def unexplained(self, cfg: Config, tensors: Tensors, read: Collection[str]) -> list[str]:
         """The tensors that the graph does not read, though its results may depend on them."""
         unread = [name for name in tensors if name not in read]
         if not unread:
@@ -75,7 +76,7 @@ class Layout:
         # A head that is partly read may be a head of another design.
         spares = tuple(
             f"{spare}."
-            for spare in self.spares
+            for spare in (*self.spares, *self.declared_spares(cfg))
             if not any(f"{name}.".startswith(f"{spare}.") for name in bare)
         )
         # A second model, such as a teacher, is whole: it has an embedding table of its own.

@@ -29,7 +29,7 @@ def build(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Graph, Us
     graph, usage = (_decoder if architecture.decodes else _encoder)(
         checkpoint, architecture, cfg, w
     )
-    architecture.account_for(checkpoint.tensors, stored_labels(graph))
+    architecture.account_for(cfg, checkpoint.tensors, stored_labels(graph))
     if architecture.is_built_in:
         shapes = {x.label: tuple(map(fixed, node.shape)) for node, (x, _) in leaves(graph).items()}
         architecture.layout.check_sizes(cfg, shapes)

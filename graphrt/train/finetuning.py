@@ -101,7 +101,7 @@ def job(
     network = Network(
         cfg, architecture, {x: tensors[x] for x in names}, ["classify"], options, threads
     )
-    architecture.account_for(tensors, network.parts["encoder"], heads=False)
+    architecture.account_for(cfg, tensors, network.parts["encoder"], heads=False)
     if (count := network.classes["classify"]) != len(numbers):
         raise InputError(
             f"the head gives {count} logits for {len(numbers)} labels; see @builder.sizes"

@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from graphrt.graph.op import Array
+from graphrt.models.builder import layout_of
 from graphrt.train.network import Network
 
-_FAMILIES = {  # By model_type: the prefixes of its classes and of its encoder's tensors.
-    "albert": ("Albert", "albert"), "bert": ("Bert", "bert"), "camembert": ("Camembert", "roberta"),
-    "deberta-v2": ("DebertaV2", "deberta"), "distilbert": ("DistilBert", "distilbert"),
-    "electra": ("Electra", "electra"), "modernbert": ("ModernBert", "model"),
-    "mpnet": ("MPNet", "mpnet"), "nomic_bert": ("NomicBert", "nomic_bert"),
-    "roberta": ("Roberta", "roberta"), "xlm-roberta": ("XLMRoberta", "roberta"),
+_CLASS_STEMS = {
+    "albert": "Albert", "bert": "Bert", "camembert": "Camembert", "deberta-v2": "DebertaV2",
+    "distilbert": "DistilBert", "electra": "Electra", "modernbert": "ModernBert", "mpnet": "MPNet",
+    "nomic_bert": "NomicBert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta",
 }  # fmt: skip
 _POOL_INSIDE = ("albert", "bert", "nomic_bert")
 
 
 def classes(model_type: str, tasks: Collection[str]) -> list[str]:
-    stem = _FAMILIES.get(model_type, ("Model",))[0]
+    stem = _CLASS_STEMS.get(model_type, "Model")
     if "fill_mask" not in tasks:
         return [f"{stem}ForSequenceClassification"]
     return [f"{stem}For{'PreTraining' if model_type == 'bert' else 'MaskedLM'}"]
@@ -26,7 +25,7 @@ def classes(model_type: str, tasks: Collection[str]) -> list[str]:
 
 def tensors(network: Network, model_type: str) -> dict[str, Array]:
     """Only BERT has a class with a head for the next sentence, so the others' is left out."""
-    prefix, named = _FAMILIES.get(model_type, ("", ""))[1], {}
+    prefix, named = layout_of(model_type).prefix, {}
     pretrained = "fill_mask" in network.tasks
     for label, array in network.weights.items():
         name = label.removeprefix(f"{prefix}.")
