@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import warnings
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer, models, trainers
 
-from graphrt.errors import InputError, TruncationWarning
+from graphrt.errors import InputError, TruncationWarning, warn
 from graphrt.formats.tokenizer_files import Pipeline
-from graphrt.graph.origin import frames_inside
 from graphrt.train.network import Example
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -68,10 +66,10 @@ class Corpus:
         else:
             self._read_documents(lines())
         if cut := sum(pair.stop - pair.start > self._room for pair in self.pairs):
-            _warn(TruncationWarning(cut, len(self.pairs), length))
+            warn(TruncationWarning(cut, len(self.pairs), length))
         if (unknown := self.tokens.count(self._roles["unk"])) > _MOST_UNKNOWN * len(self.tokens):
             share = f"{unknown / len(self.tokens):.0%} of the text's tokens"
-            _warn(UserWarning(f"{share} are [UNK]; give a larger vocabulary, or one that suits it"))
+            warn(UserWarning(f"{share} are [UNK]; give a larger vocabulary, or one that suits it"))
 
     def example(self, pairs: Sequence[Pair], number: int, random: np.random.Generator) -> Example:
         """Half the time the second passage is another pair's, and then the target is 1."""
@@ -110,7 +108,7 @@ class Corpus:
             else:
                 empty += 1
         if empty:
-            _warn(UserWarning(f"left out {empty:,} of the pairs, in which one text has no tokens"))
+            warn(UserWarning(f"left out {empty:,} of the pairs, in which one text has no tokens"))
 
     def _read_documents(self, lines: Iterable[str]) -> None:
         """Blank lines end documents. Within one, sentences are packed until a pair is full."""
@@ -141,10 +139,6 @@ class Corpus:
             done = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
             for group in some:
                 yield [[n for n in next(done).ids if n not in self._special] for _ in group]
-
-
-def _warn(warning: Warning) -> None:
-    warnings.warn(warning, stacklevel=frames_inside() + 1)
 
 
 def is_paired(lines: Lines, name: str, asked: bool | None) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from graphrt.blocks.checkpoint import Config
-from graphrt.errors import InputError, ModelError
+from graphrt.errors import InputError, ModelError, warn
 from graphrt.graph.graph import Graph
-from graphrt.graph.origin import frames_inside
 from graphrt.models.builder import Architecture
 from graphrt.passes import dropout
 from graphrt.passes.dropout import Site, attention_weights, branches, embeddings
@@ -99,8 +97,7 @@ def dropout_rates(
     graph: Graph, cfg: Config, architecture: Architecture, everywhere: float | None
 ) -> dict[Site, float]:
     """The rate at each site. A user's builder has BERT's places, whatever its `model_type`."""
-    ours = architecture.registrar.startswith("graphrt.")
-    family = _FAMILIES.get(cfg.model_type, _BERT) if ours else _BERT
+    family = _FAMILIES.get(cfg.model_type, _BERT) if architecture.is_built_in else _BERT
     classifies = LOGITS in graph.names
     finders = family.encoder | (family.head if classifies else {})
     sites = {site: rate for find, rate in finders.items() for site in find(graph)}
@@ -116,11 +113,8 @@ def dropout_rates(
     later = (*_OTHER_HEADS, *(() if classifies else (*_HEAD, "pooler_dropout")))
     for key, value in cfg.settings.values.items():
         if "drop" in key and isinstance(value, float) and value and key not in (*used, *later):
-            warnings.warn(
-                f"the config sets {key} to {value}, but this model takes no dropout from that key; "
-                "remove it, or give `dropout`",
-                stacklevel=frames_inside() + 1,
-            )
+            problem = f"the config sets {key} to {value}, but the model takes no dropout from it"
+            warn(UserWarning(f"{problem}; remove it, or give `dropout`"))
     return {site: found[rate] for site, rate in sites.items()}
 
 

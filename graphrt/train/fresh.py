@@ -23,7 +23,7 @@ class Fresh:
     def __init__(self, cfg: Config, architecture: Architecture, seed: int, whole: bool) -> None:
         self._cfg, self._seed, self._whole, self.made = cfg, seed, whole, list[Tensor]()
         self._sizes = {**(_berts(cfg) if whole else {}), **dict.fromkeys(LABELLED, cfg.num_labels)}
-        if whole or not architecture.registrar.startswith("graphrt."):
+        if whole or not architecture.is_built_in:
             self._sizes |= architecture.own_sizes(cfg)
 
     def has(self, name: str) -> bool:
