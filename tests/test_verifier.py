@@ -11,12 +11,14 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import pytest
+import tokenizers
 from fixtures import MODELS
 from mutations import MEMO_LAUGHS
 
 import graphrt as rt
 from graphrt import ops
 from graphrt.formats.mapped import MappedFile, Place
+from graphrt.formats.tokenizer_faults import check_backend, check_source
 from graphrt.formats.unpickling import unpickle
 from graphrt.graph.signature import Signature
 from graphrt.graph.sizes import as_dim
@@ -254,3 +256,24 @@ def test_calibration_skips_samples_that_the_graph_refuses(tmp_path):
 def test_an_error_names_the_table_that_was_read(program):
     with pytest.raises(rt.InputError, match="get_rows of 't': id 5000"):
         program.run(ids=[5000])
+
+
+def test_an_id_beyond_i32_is_refused(program):
+    with pytest.raises(rt.InputError, match="4294967295"):
+        program.executable.gather([{"ids": [2**32 - 1]}])
+
+
+@pytest.mark.parametrize("key", ["continuing_subword_prefix", r"c\u006fntinuing_subword_prefix"])
+def test_merges_that_would_abort_the_tokenizers_library_are_refused(key):
+    source = '{"model": {"%s": "#", "merges": [["a", "%s"]]}}'
+    assert check_source(source % (key, "#é"))
+    with pytest.raises(ValueError, match="lack their prefix"):
+        check_source(source % (key, "é"))
+
+
+def test_a_tokenizer_may_not_blow_a_text_up():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    doubling = [tokenizers.normalizers.Replace("a", "aa")] * 40
+    backend.normalizer = tokenizers.normalizers.Sequence(doubling)
+    with pytest.raises(ValueError, match="times as long"):
+        check_backend(backend, "other")

@@ -6,6 +6,7 @@ import base64
 import functools
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -37,6 +38,24 @@ def blames_tokenizer(function: Callable[P, T]) -> Callable[P, T]:
             ) from error
 
     return call
+
+
+def check_source(text: str) -> str:
+    """The library cuts a BPE's prefix off each merge unseen, and aborts if that splits a character.
+
+    Few have one, so the JSON is parsed only if it may: if it says so, or has escapes for letters.
+    """
+
+    def check(record: dict[str, Any]) -> None:
+        if prefix := record.get("continuing_subword_prefix"):
+            pairs = (x.split(" ") if isinstance(x, str) else x for x in record.get("merges", ()))
+            if not all(second.startswith(prefix) for _, second in pairs):
+                raise ValueError("its tokenizer's merges lack their prefix")
+
+    prefixed = re.search(r'"continuing_subword_prefix"\s*:\s*"[^"]', text)
+    if (prefixed and '"merges"' in text) or re.search(r"\\u00[5-7]", text):
+        json.loads(text, object_hook=check)
+    return text
 
 
 def check_backend(backend: Tokenizer, kind: str) -> None:

@@ -98,10 +98,13 @@ class Executable:
         """What `run` takes, from inputs of one axis or, as a list of one, none."""
         counted = {str(x.shape[0]): name for name, x in self.signature.inputs.items() if x.shape}
         lengths = [{length: len(each[name]) for length, name in counted.items()} for each in batch]
-        return lengths, {
-            name: np.fromiter(itertools.chain(*[each[name] for each in batch]), DTYPES[x.dtype])
-            for name, x in self.signature.inputs.items()
-        }
+        try:
+            return lengths, {
+                name: np.fromiter(itertools.chain(*[x[name] for x in batch]), DTYPES[kind.dtype])
+                for name, kind in self.signature.inputs.items()
+            }
+        except OverflowError as error:
+            raise InputError(f"an id is outside the table: {error}") from None
 
     def run(
         self,
