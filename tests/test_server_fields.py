@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from fixtures import MODELS, reference
-from servers import EVERY_TASK, client_of, loaded
+from servers import EVERY_TASK, client_of, loaded, serving
 
 from graphrt.serve.prompts import EmbeddingDefaults
 
@@ -173,6 +173,14 @@ def test_the_servers_default_prompt_yields_only_to_the_requests(defaults, prefix
             np.testing.assert_array_equal(np.float32(found), vector(wanted))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["--default-prompt", "--default-prompt-name"])
+def test_an_empty_default_prompt_turns_the_checkpoints_off(option):
+    with serving("-m", PROMPTS, "--precision", "f32", option, "") as server:
+        (found,) = server.call("/embed", {"inputs": "the cat"})[1]
+    np.testing.assert_array_equal(np.float32(found), vector(""))
+
+
 def test_input_type_needs_a_checkpoint_with_prompts():
     with client_of(MODELS / "bert") as client:
         reply = client.post("/v1/embeddings", json={"input": "a", "input_type": "query"})
@@ -192,6 +200,19 @@ def test_input_type_needs_a_checkpoint_with_prompts():
 def test_options_that_would_have_no_effect_are_refused(run, model, options, cause):
     status, _, errors = run("serve", "-m", model, "--port", 0, "--precision", "f32", *options)
     assert status and cause in errors
+
+
+def test_a_cross_encoder_embeds_only_with_a_pooling(examples):
+    folder = MODELS / "cross-encoder"
+    with client_of(folder) as client:
+        assert client.post("/rerank", json=examples["/rerank"]).status_code == 200
+        for path in ("/embed", "/embed_all", "/similarity", "/v1/embeddings"):
+            reply = client.post(path, json=examples[path])
+            assert reply.status_code == 424 and "--pooling" in reply.text, path
+            assert str(MODELS) not in reply.text
+    with client_of(folder, defaults=EmbeddingDefaults(pooling="cls")) as client:
+        (found,) = client.post("/embed", json={"inputs": "a"}).json()
+    np.testing.assert_array_equal(np.float32(found), loaded(folder).embed("a", "cls", True))
 
 
 def test_a_regression_models_prediction_has_no_sigmoid():

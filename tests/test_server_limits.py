@@ -192,6 +192,13 @@ def test_what_would_take_much_memory_is_refused(path, body, cause):
     assert reply.status_code in (400, 422) and cause in reply.text, reply.text[:200]
 
 
+def test_the_masks_in_a_text_are_limited(monkeypatch):
+    monkeypatch.setattr("graphrt.serve.extras.MOST_MASKS", 2)  # The model has few positions.
+    with client_of(EVERY_TASK[5]) as client:
+        replies = [client.post("/fill-mask", json={"inputs": "[MASK]" * n}) for n in (2, 3)]
+    assert replies[0].status_code == 200 and "it has 3 masks" in replies[1].text
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
 def test_large_requests_at_once_take_the_memory_of_one():

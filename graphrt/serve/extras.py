@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -111,6 +112,8 @@ async def _in_windows(
         )
     model = service.choose(body.model, name)
     task: Task[Any] = await service.task(model, getattr(Catalogue, name))
+    split: Callable[..., Split] = task.split  # It can refuse a text before making its windows.
+    task = replace(task, split=functools.partial(split, most_tokens=MOST_WINDOWED_TOKENS))
     async with service.slot(request, most_tokens(texts) / MOST_WINDOWED_TOKENS):
         done = await service.run(request, model, task, items, most_tokens=MOST_WINDOWED_TOKENS)
         return done.reply(done.results[0] if single else done.results)

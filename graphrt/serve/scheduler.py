@@ -202,10 +202,12 @@ class Scheduler:
 
     def _deliver(self, piece: Piece, output: Array) -> None:
         reading, split = piece.reading, piece.reading.split
+        assert split is not None
+        output = split.condense(output)
         with self._changed:
             reading.outputs[piece.number] = output
-            whole = split is not None and len(reading.outputs) == len(split.sequences)
-        if split and whole:
+            whole = len(reading.outputs) == len(split.sequences)
+        if whole:
             self._conclude(reading, split)
 
     def _conclude(self, reading: Reading, split: Split) -> None:

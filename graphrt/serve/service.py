@@ -68,7 +68,7 @@ class Service:
         """A lone model answers to any name, as TEI's does. With no name, the first that suits."""
         models = list(self.models.values())
         if not name or len(models) == 1:
-            return max(models, key=lambda x: (purpose(x) == task, task in x.graph.entries))
+            return max(models, key=lambda x: (purpose(x) == task, _can(x, task)))
         for spell in (
             public_name,
             lambda x: x.blueprint.name,
@@ -209,6 +209,11 @@ async def unless_left(request: Request, work: Awaitable[T]) -> T:
                 watcher.cancel()
     except TimeoutError:
         raise Refusal("the client left", CLIENT_LEFT) from None
+
+
+def _can(model: Model, task: str | None) -> bool:
+    meaningless = task == "embed" and model.blueprint.usage.cross_encoder
+    return task in model.graph.entries and not meaningless
 
 
 def _embedder(
