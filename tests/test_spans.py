@@ -62,7 +62,7 @@ PRE_TOKENIZERS = {
 REAL = ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "albert/albert-base-v2"]
 KINDS = [
     *PRE_TOKENIZERS,
-    *(pytest.param(name, marks=[pytest.mark.hub, pytest.mark.slow]) for name in REAL),
+    *(pytest.param(name, marks=pytest.mark.hub) for name in REAL),
 ]
 
 
@@ -115,7 +115,7 @@ def run(task, item, rows):
     split, outputs = task.split(item), []
     for window, cut in zip(split.sequences, split.plan.windows, strict=True):
         lead = len(window["ids"]) - 1 - (cut.stop - cut.start)
-        outputs.append(np.pad(rows[cut], ((lead, 1), (0, 0))).astype(np.float32))
+        outputs.append(split.condense(np.pad(rows[cut], ((lead, 1), (0, 0))).astype(np.float32)))
     return task.join(split.plan, outputs)
 
 
@@ -195,7 +195,7 @@ def test_punctuation_that_only_shares_a_token_with_a_word_is_left_out(text, want
     stored = {"model": {"type": "WordLevel", "vocab": {text: 0, "a": 1}, "unk_token": "a"}}
     whole = Tokenizer(make_pipeline(Path(), {"tokenizer_class": "TokenizersBackend"}, stored), 9)
     tagger, answerer = Tagger(whole, ["B-X"]), Answerer(whole)
-    assert tagger.join(tagger.split(text).plan, [np.ones((1, 1))])[0].text == wanted
+    assert tagger.join(tagger.split(text).plan, [np.array([[0, 1.0]])])[0].text == wanted
     assert answerer.join(answerer.split(("a", text)).plan, [np.ones((2, 2))]).text == wanted
 
 

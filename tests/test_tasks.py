@@ -195,7 +195,6 @@ def test_nomics_own_names_for_settings(tmp_path):
     check_classify(rt.load(folder, precision="f32"), RESULTS["tiny"]["nomic.classify"], 2e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(("task", "name"), [(t, name) for t in REAL for name in REAL[t]])
 def test_real_models_match(task, name):
@@ -206,7 +205,6 @@ def test_real_models_match(task, name):
         globals()[f"check_{task}"](model, cases, 1e-2)
 
 
-@pytest.mark.slow
 @pytest.mark.hub
 def test_a_real_model_answers():
     name = "distilbert/distilbert-base-cased-distilled-squad"

@@ -16,7 +16,7 @@ from graphrt.formats.spans import Spans, check_windows, windows
 from graphrt.formats.tokenizer import Tokenizer
 from graphrt.formats.words import bounds
 from graphrt.graph.op import Array
-from graphrt.tasks.runner import Split
+from graphrt.tasks.runner import Inputs, Split
 from graphrt.tasks.schemes import scheme_of
 from graphrt.tasks.texts import Item
 
@@ -48,13 +48,14 @@ class Tagger:
         room, count = self._tokenizer.max_length - template.size, len(spans.ids)
         cuts = windows(count, room, min(_OVERLAP, room // 2)) if spans.opens.any() else []
         check_windows(cuts, self._tokenizer.max_length, most_tokens)
-        return Split([template.fill(spans.ids[x]) for x in cuts], Reading(text, spans, cuts))
+        batch: list[Inputs] = [template.fill(spans.ids[cut]) for cut in cuts]
+        return Split(batch, Reading(text, spans, cuts), condense=_likeliest)
 
     def join(self, reading: Reading, outputs: list[Array]) -> list[Entity]:
         text, spans, cuts = reading
         if not cuts:
             return []
-        verdicts = self._verdicts(reading, list(map(_likeliest, outputs)))
+        verdicts = self._verdicts(reading, outputs)
         labels, (tokens, starts, ends) = verdicts[:, 0].astype(np.int32), spans.words()
         # Models are taught a word's label on the lone mark of its start, or on its first letters.
         tokens += (spans.ends[tokens] == starts) & self._scheme.outside[labels[tokens]]
