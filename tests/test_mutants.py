@@ -11,20 +11,18 @@ import pytest
 from graphrt.graph import saved
 from graphrt.graph.op import REGISTRY, is_foreign
 
-COUNTS = {"grt": 12, "graph": 12, "gguf": 12, "ggml": 12, "pickle": 30}
+COUNTS = {"grt": 24, "graph": 24, "gguf": 40, "ggml": 40, "pickle": 60}
 
 
-def fuzz(reader, *options):
-    command = [sys.executable, Path(__file__).with_name("mutants.py"), reader, *map(str, options)]
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("reader", COUNTS)
+def test_mutants_are_refused_or_run(reader):
+    script, count = Path(__file__).with_name("mutants.py"), str(COUNTS[reader])
+    command = [sys.executable, script, reader, "--short", "--count", count]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     _, refused, ran, _ = map(int, re.findall(r"\d+", result.stdout))
     assert refused and ran
-
-
-@pytest.mark.parametrize("reader", COUNTS)
-def test_mutants_are_refused_or_run(reader):
-    fuzz(reader, "--short", "--count", COUNTS[reader])
 
 
 def test_every_attribute_that_a_file_can_set_is_checked():

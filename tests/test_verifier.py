@@ -4,6 +4,7 @@ import dataclasses
 import math
 import pickle
 import struct
+import sys
 import threading
 import zlib
 from pathlib import Path
@@ -277,3 +278,12 @@ def test_a_tokenizer_may_not_blow_a_text_up():
     backend.normalizer = tokenizers.normalizers.Sequence(doubling)
     with pytest.raises(ValueError, match="times as long"):
         check_backend(backend, "other")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="exporting works on Linux only")
+def test_an_export_cannot_be_made_for_lengths_that_overflow(tmp_path):
+    builder = Path(__file__).parent.parent / "examples/alibi_bert.py"
+    model = rt.load(MODELS / "bert", precision="f32", builder=builder, max_length=2**61)
+    with pytest.raises(rt.InputError, match="give a lower max_length"):
+        rt.export(model, tmp_path / "out")

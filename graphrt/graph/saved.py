@@ -7,7 +7,6 @@ a builder is.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -70,7 +69,6 @@ def _record(node: Tensor, numbers: dict[Tensor, int]) -> dict[str, Any]:
     }
 
 
-@functools.cache
 def _saved_fields(kind: type[Op]) -> dict[str, str]:
     """With their annotations. A file must not choose the `identity` that a tensor is known by."""
     own = {"identity"} if issubclass(kind, Stored) else set()

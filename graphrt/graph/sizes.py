@@ -125,7 +125,11 @@ def names_in(item: object) -> set[str]:
     """The lengths that a size, or any nest of tuples of sizes, depends on."""
     if isinstance(item, Size):
         return {name for names, _ in item.terms for name in names}
-    return set().union(*map(names_in, item)) if isinstance(item, tuple) else set()
+    found: set[str] = set()
+    for each in item if isinstance(item, tuple) else ():
+        if isinstance(each, (Size, tuple)):  # Every node comes here, mostly with plain numbers.
+            found |= names_in(each)
+    return found
 
 
 def evaluate(dim: Dim, lengths: Mapping[str, T]) -> T | int:

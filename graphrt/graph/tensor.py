@@ -50,7 +50,7 @@ class Tensor:
             requires = tuple(op.requires(*inputs))
         except GraphError as error:
             raise locate(error, op.name, inputs) from None
-        lengths = names_in((kind.shape, tuple(op.attributes.values())))
+        lengths = names_in((*kind.shape, *op.attributes.values()))
         own = Varies.BY_SEQUENCE if lengths else op.varies
         recipe = repr((op.recipe, [operand.key for operand in inputs]))
         vars(self).update(
