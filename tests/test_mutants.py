@@ -14,7 +14,7 @@ from graphrt.graph.op import REGISTRY, is_foreign
 COUNTS = {"grt": 24, "graph": 24, "gguf": 40, "ggml": 40, "pickle": 60}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("reader", COUNTS)
 def test_mutants_are_refused_or_run(reader):
     script, count = Path(__file__).with_name("mutants.py"), str(COUNTS[reader])

@@ -284,6 +284,7 @@ def test_a_tokenizer_may_not_blow_a_text_up():
 @pytest.mark.skipif(sys.platform != "linux", reason="exporting works on Linux only")
 def test_an_export_cannot_be_made_for_lengths_that_overflow(tmp_path):
     builder = Path(__file__).parent.parent / "examples/alibi_bert.py"
-    model = rt.load(MODELS / "bert", precision="f32", builder=builder, max_length=2**61)
+    with pytest.warns(UserWarning, match="position_embeddings"):
+        model = rt.load(MODELS / "bert", precision="f32", builder=builder, max_length=2**61)
     with pytest.raises(rt.InputError, match="give a lower max_length"):
         rt.export(model, tmp_path / "out")
