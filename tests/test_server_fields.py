@@ -215,6 +215,7 @@ def test_a_cross_encoder_embeds_only_with_a_pooling(examples):
     np.testing.assert_array_equal(np.float32(found), loaded(folder).embed("a", "cls", True))
 
 
+@pytest.mark.slow
 def test_a_regression_models_prediction_has_no_sigmoid():
     folder = MODELS / "bert-regression"
     expected = reference(folder.name)

@@ -115,6 +115,7 @@ def test_a_client_that_hardly_reads_is_dropped(server, opened):
     assert (small(server), metric(server, "te_queue_size")) == (200, 0)
 
 
+@pytest.mark.slow
 def test_a_slow_client_that_keeps_going_is_served(server, opened):
     """Sending and reading each take longer than it may stall."""
     sent = request("/embed", json.dumps({"inputs": ["a"] * 2048}).encode().ljust(800_000))
@@ -153,6 +154,7 @@ def test_idle_connections_lock_nobody_out(opened):
         assert len(json.load(reply)) == 2048
 
 
+@pytest.mark.slow
 def test_unread_replies_hold_up_large_requests_but_not_small_ones():
     with client_of(MODELS / "bert") as client:
         replies = client.app.state.service.load.replies

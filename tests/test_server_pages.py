@@ -73,6 +73,7 @@ def test_a_preflight_needs_no_key_and_a_page_can_read_a_refusal():
     ] == [(200, SITE), (401, SITE), (400, None)]
 
 
+@pytest.mark.slow
 def test_the_example_has_the_models_own_mask():
     with client_of(MODELS.parent / "families" / "roberta.fill_mask") as client:
         body = client.get("/openapi.json").json()["paths"]["/fill-mask"]["post"]["requestBody"]
