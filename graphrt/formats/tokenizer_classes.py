@@ -15,6 +15,7 @@ import orjson
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from graphrt.formats.settings import Settings
+from graphrt.formats.tokenizer_faults import check_source
 from graphrt.formats.tokenizer_settings import SavedToken, TokenizerFiles
 
 
@@ -115,7 +116,7 @@ def _deberta(files: TokenizerFiles, unknown: str | None) -> Tokenizer:
 
 
 def _as_stored(files: TokenizerFiles, unknown: str | None, **changes: object) -> Tokenizer:
-    return Tokenizer.from_buffer(orjson.dumps(files.whole() | changes))
+    return Tokenizer.from_str(check_source(orjson.dumps(files.whole() | changes).decode()))
 
 
 def _gpt2(files: TokenizerFiles, unknown: str | None) -> Tokenizer:

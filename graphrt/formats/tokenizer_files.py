@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, processors
 from graphrt.errors import InputError
 from graphrt.formats.settings import Settings, reading
 from graphrt.formats.tokenizer_classes import CLASSES, Family, choose_family
-from graphrt.formats.tokenizer_faults import check_backend
+from graphrt.formats.tokenizer_faults import check_backend, check_source
 from graphrt.formats.tokenizer_settings import ROLES, TokenizerFiles
 
 _UNSET_LENGTH = 1e20  # transformers writes about 1e30 for "no limit".
@@ -51,7 +51,7 @@ class Pipeline:
 
     @staticmethod
     def of(record: Settings) -> Pipeline:
-        backend = Tokenizer.from_str(record.need("backend", str))
+        backend = Tokenizer.from_str(check_source(record.need("backend", str)))
         kind = record.choice("kind", ("bert", "roberta", "other"), "other")
         check_backend(backend, kind)
         backend.no_padding()
