@@ -127,7 +127,8 @@ def remember_code():
         key = steps, repr([(x.extent, x.size, x.offsets) for x in plan.zones]), *lengths
         if key not in known:
             module, scratch = generate(plan, lengths, target)
-            known[key] = SimpleNamespace(object_code=functools.cache(module.object_code)), scratch
+            code = module.object_code()
+            known[key] = SimpleNamespace(object_code=lambda: code), scratch
         return known[key]
 
     compiler.generate, driver.define_kernel = remembered, linked_kernel
@@ -251,6 +252,8 @@ def work(options, folder, totals, deadline):
         if (peak := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10) > MOST_RESIDENT:
             sys.exit(f"it took {peak >> 20} MiB")
         totals[ran] += 1
+        if peak > MOST_RESIDENT // 2:  # What a worker remembers must not be blamed on a mutant.
+            return
 
 
 def main():
@@ -268,15 +271,14 @@ def main():
     context, deadline = multiprocessing.get_context("fork"), time.monotonic() + options.seconds
     totals = context.RawArray("q", 3)
     with tempfile.TemporaryDirectory() as folder:
-        while True:
+        while sum(totals) < options.count and time.monotonic() < deadline:
             worker = context.Process(target=work, args=(options, Path(folder), totals, deadline))
             worker.start()
             worker.join()
-            if not worker.exitcode:
-                break
-            number = options.first + sum(totals)
-            print(f"mutant {number} ended with status {worker.exitcode}", file=sys.stderr)
-            totals[2] += 1
+            if worker.exitcode:
+                number = options.first + sum(totals)
+                print(f"mutant {number} ended with status {worker.exitcode}", file=sys.stderr)
+                totals[2] += 1
     refused, ran, failed = totals
     print(f"{options.reader}: {sum(totals)} mutants, {refused} refused, {ran} ran, {failed} failed")
     sys.exit(failed > 0)
