@@ -70,6 +70,7 @@ def test_alibi_bert():
     np.testing.assert_allclose(model.hidden_states(text), x, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_bert_pytorch(tmp_path):
     given = Path(__file__).parent / "fixtures/bert_pytorch"
     run("bert_pytorch.py", given / "state.pt", given / "words.txt", "3", tmp_path / "model")

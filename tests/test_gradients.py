@@ -112,6 +112,7 @@ def test_every_op_that_can_be_differentiated_is_tested():
     }  # fmt: skip
 
 
+@pytest.mark.slow
 def test_compiled_gradients_match_interpreted():
     g, batch = (
         build([*list(CASES)[len(UNARY) + 4 :], "gelu", "norm", "log_soft_max", "cumsum"]),

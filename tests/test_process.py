@@ -156,6 +156,7 @@ def test_threads_follow_affinity_and_quota(monkeypatch, quotas, threads):
     assert rt.load(MODELS / "bert").threads == threads
 
 
+@pytest.mark.slow
 def test_threads_share_models_from_their_first_call():
     names = ["bert", "roberta-classifier"]
     expected = [rt.load(MODELS / name, threads=1).embed(TEXTS * 9) for name in names]

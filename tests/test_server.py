@@ -223,6 +223,7 @@ def test_refusals_name_the_cause(server, path, body, status, cause):
     assert (found, cause in str(reply), str(MODELS) in str(reply)) == (status, True, False), reply
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     command += [
@@ -243,6 +244,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.slow
 def test_sharing_limits_and_stopping(tmp_path):
     name = "embeddings.word_embeddings.weight"
     table = load_file(MODELS / "bert" / "model.safetensors")[name]
@@ -302,6 +304,7 @@ def test_what_would_be_unsafe_or_useless_is_refused_at_once(run):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "path", "body"),
     [

@@ -117,6 +117,7 @@ def test_a_variant_is_under_forty_lines():
         assert sum(len(inspect.getsourcelines(each)[0]) for each in functions) < 40
 
 
+@pytest.mark.slow
 def test_shared_layers_are_packed_once(tmp_path):
     saved(tmp_path / "m", "shared_layers")
     model = rt.load(tmp_path / "m", builder=FILE, precision="int8")

@@ -30,8 +30,8 @@ class Labelled(NamedTuple):
 def read_labelled(
     data: Any, columns: Sequence[str], label: str, format: str | None, note: Callable[[str], None]
 ) -> Labelled:
-    for name in (*columns, label):
-        check_text(name, "a column's name")
+    for column in (*columns, label):
+        check_text(column, "a column's name")
     found = Labelled([], [])
     for batch in _batches(data, columns, format, note):
         found.items.extend(check_items(items_of(batch)))
