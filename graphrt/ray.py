@@ -180,6 +180,8 @@ def _map(
 
 def _connected() -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray's listing threads race to import fsspec's HTTP module, and fail if aiohttp is missing.
+    os.environ.setdefault("RAY_DATA_LIST_FILES_THREADED_NUM_WORKERS", "1")
     if not (address := os.environ.get("RAY_ADDRESS")):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system: loopback only.
     try:
