@@ -250,6 +250,9 @@ def choose_family(files: TokenizerFiles, config: Settings) -> Family:
         raise source.refusal("tokenizer_class", wanted)
     if family.build is _llama and '"ByteLevel"' in _stages(files):
         return _STORED
+    if family is _ALBERT and (files.folder / "training.json").exists():
+        # Fine-tuning records ALBERT's segments in model_input_names. Release 0.1 used none.
+        return family._replace(has_segments=False)
     return family._replace(has_segments=True) if model_type == "albert" else family
 
 

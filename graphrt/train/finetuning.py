@@ -20,11 +20,12 @@ from graphrt.runtime.loader import LOADING
 from graphrt.tasks.model import choose_length
 from graphrt.tasks.runner import about, inputs_of
 from graphrt.train import naming
+from graphrt.train.folder import as_json, has_saved_run
 from graphrt.train.fresh import LABELLED
 from graphrt.train.labelled import Labelled, classes_of, read_labelled
 from graphrt.train.network import Example, Network
 from graphrt.train.options import Options
-from graphrt.train.run import Data, Job, Report, as_json, digest
+from graphrt.train.run import Data, Job, Report, digest
 
 # Settings of the head that it had, if any, and of its files.
 _STALE = (
@@ -47,12 +48,13 @@ def finetune(
     progress: bool = True,
     **options: Any,
 ) -> Report:
-    return job(model, data, **options).run(output, save_every, progress)
+    return job(model, data, output, **options).run(output, save_every, progress)
 
 
 def job(
     model: Any,
     data: Any,
+    output: Any = None,
     *,
     validation: Any = None,
     columns: str | Sequence[str] = "text",
@@ -86,6 +88,8 @@ def job(
         own = None if builder is None else run_builder_file(builder)
         architecture = find_architecture(Config(checkpoint.settings), own)
     words = checkpoint.tokenizer_folder or folder
+    if isinstance(output, str | os.PathLike) and has_saved_run(Path(output).expanduser()):
+        words = Path(output).expanduser()  # A run goes on with the tokens that it began with.
     pipeline = read_pipeline(Settings(words / settings.path.name, settings.values))
     if checkpoint.sentence.lower_case and not pipeline.lowers:
         raise ModelError(
@@ -93,10 +97,8 @@ def job(
             "folder cannot record; lower-case the data, and remove do_lower_case "
             "from a copy's sentence_bert_config.json"
         )
-    tensors, others = (
-        checkpoint.tensors,
-        other_models(checkpoint.tensors, architecture.layout.prefix),
-    )
+    tensors = checkpoint.tensors
+    others = other_models(tensors, architecture.layout.prefix)
     names = [name for name in tensors if _is_kept(name) and name.partition(".")[0] not in others]
     network = Network(
         cfg, architecture, {x: tensors[x] for x in names}, ["classify"], options, threads
@@ -111,7 +113,15 @@ def job(
     examples, held_out = (_examples(each, tokenizer, numbers) for each in (rows, held))
 
     config = {key: x for key, x in settings.values.items() if key != "num_labels"}
-    files = _tokenizer_files(words, length) | {"config.json": as_json(config)}
+    stated: dict[str, Any] = {"model_max_length": length}
+    if (
+        len(columns) == 2
+        and pipeline.has_segments
+        and cfg.model_type == "albert"
+        and _is_alberts(words)
+    ):
+        stated["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    files = _tokenizer_files(words, stated) | {"config.json": as_json(config)}
     content = (repr(each).encode() for each in (*examples, *held_out))
     learned = Data(len(examples), lambda n, _: examples[n], held_out)
     return Job(
@@ -149,9 +159,17 @@ def _examples(rows: Labelled, tokenizer: Tokenizer, numbers: dict[str, int]) -> 
     return examples
 
 
-def _tokenizer_files(folder: Path, length: int) -> dict[str, bytes]:
+def _is_alberts(folder: Path) -> bool:
+    """transformers gives the pairs of this tokenizer no segments, unless its settings ask."""
+    settings = Settings.read(folder / "tokenizer_config.json", optional=True)
+    return not settings.values.get("model_input_names") and settings.get(
+        "tokenizer_class", str, "Albert"
+    ).startswith("Albert")
+
+
+def _tokenizer_files(folder: Path, stated: dict[str, Any]) -> dict[str, bytes]:
     files = {
         name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).exists()
     }
     settings = Settings.read(folder / "tokenizer_config.json", optional=True).values
-    return files | {"tokenizer_config.json": as_json(settings | {"model_max_length": length})}
+    return files | {"tokenizer_config.json": as_json(settings | stated)}

@@ -21,14 +21,23 @@ from graphrt.models.builder import BUILDER_KEY
 from graphrt.train.optimiser import AdamW
 
 _RECORD, _CHECKPOINT, _VERSION = "training.json", "checkpoint.npz", 1
-_MODEL = "model.safetensors"
+_MODEL, _CONFIG = "model.safetensors", "config.json"
 Log = list[dict[str, float]]
+
+
+def has_saved_run(path: Path) -> bool:
+    return (path / _RECORD).exists() and any((path / x).exists() for x in (_CHECKPOINT, _MODEL))
+
+
+def as_json(value: object) -> bytes:
+    return f"{json.dumps(value, indent=2)}\n".encode()
 
 
 class Folder:
     """Each file appears whole or not at all, and a run resumes from the checkpoint alone."""
 
-    def __init__(self, path: Any, identity: dict[str, Any]) -> None:
+    def __init__(self, path: Any, identity: dict[str, Any], builder: str | None = None) -> None:
+        """A model that needs a user's `builder` says so, or it would run as its family's."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise InputError(f"the output must be a folder's path, not {path!r:.80}")
         self.path, self._identity = Path(path).expanduser(), json.loads(json.dumps(identity))
@@ -39,22 +48,22 @@ class Folder:
             raise InputError(f"{self.path} already holds other files; choose a new folder")
         if record.get("version", _VERSION) != _VERSION:
             raise ModelError(f"{self.path} was written by a later graphrt; upgrade it")
-        if not any((self.path / name).exists() for name in (_CHECKPOINT, _MODEL)):
+        if not has_saved_run(self.path):
             record = {}  # Nothing was saved, so nothing can be lost.
-        if changed := [
-            key for key in identity if record and record.get(key) != self._identity[key]
-        ]:
+        changed = [key for key in identity if record and record.get(key) != self._identity[key]]
+        config = Settings.read(self.path / _CONFIG, optional=True).values if record else {}
+        if changed := changed or ["builder"] * (config.get(BUILDER_KEY, builder) != builder):
             raise InputError(
                 f"{self.path} holds a run that differs in its {changed[0]}; "
                 "to resume it, repeat its command, or else choose a new folder"
             )
         self.results: dict[str, Any] | None = record.get("results")  # If it has finished.
+        self._builder = builder
 
-    def begin(self, files: Mapping[str, bytes], builder: str | None = None) -> None:
-        """A model that needs a user's `builder` says so, or it would run as its family's."""
-        if builder:
-            config = json.loads(files["config.json"]) | {BUILDER_KEY: builder}
-            files = {**files, "config.json": f"{json.dumps(config, indent=2)}\n".encode()}
+    def begin(self, files: Mapping[str, bytes]) -> None:
+        if self._builder:
+            config = json.loads(files[_CONFIG]) | {BUILDER_KEY: self._builder}
+            files = {**files, _CONFIG: as_json(config)}
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -19,10 +19,11 @@ from graphrt.tables.reading import Source, format_of
 from graphrt.tasks.texts import check_count, check_items
 from graphrt.train import naming
 from graphrt.train.corpus import SPECIALS, Corpus, Lines, is_paired, learn_vocabulary
+from graphrt.train.folder import as_json
 from graphrt.train.labelled import existing
 from graphrt.train.network import Network
 from graphrt.train.options import Options
-from graphrt.train.run import Data, Job, Report, as_json, digest
+from graphrt.train.run import Data, Job, Report, digest
 
 _TASKS = ["fill_mask", "classify"]
 _SIZES = {  # Each option's key in a config, and its usual value.

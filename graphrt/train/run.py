@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import json
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -72,10 +71,11 @@ class Job:
         check_count(save_every, "save_every")
         network, steps = self.network, self.options.length(self.data.size)
         model = digest([*(x.data for x in network.weights.values()), *self.files.values()])
-        folder = Folder(output, vars(self.options) | {"data": self.content, "model": model})
+        identity = vars(self.options) | {"data": self.content, "model": model}
+        folder = Folder(output, identity, self.builder)
         if (results := folder.results) is None:
             network.compile()
-            folder.begin(self.files, self.builder)
+            folder.begin(self.files)
             log = self._train(folder, folder.restore(network.optimiser), steps, save_every, show)
             last = log[-max(min(len(log) // 10, 50), 1) :]
             results = {key: float(np.mean([x[key] for x in last])) for key in self._named({})}
@@ -123,7 +123,3 @@ def digest(parts: Iterable[Any]) -> str:
     for part in parts:
         hashed.update(part)
     return hashed.hexdigest()
-
-
-def as_json(value: object) -> bytes:
-    return f"{json.dumps(value, indent=2)}\n".encode()

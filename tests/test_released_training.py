@@ -1,0 +1,31 @@
+"""A training folder that release 0.1 left half way opens and resumes as it would have there."""
+
+import json
+import shutil
+
+import pytest
+from fixtures import MODELS
+
+import graphrt as rt
+
+STOPPED = MODELS.with_name("released") / "training-1"
+ALBERT = MODELS.with_name("families") / "albert.fill_mask"
+RUN = json.loads(STOPPED.with_suffix(".json").read_text())  # With that release's scores.
+PAIRS = [(row["a"], row["b"]) for row in RUN["rows"]]
+
+
+def scores(folder):
+    return [x.scores["yes"] for x in rt.load(folder, precision="f32").classify(PAIRS)]
+
+
+def test_it_opens():
+    assert scores(STOPPED) == pytest.approx(RUN["stopped"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_it_resumes_without_segments_and_a_new_run_records_its_own(tmp_path):
+    rt.finetune(ALBERT, RUN["rows"], shutil.copytree(STOPPED, tmp_path / "old"), **RUN["options"])
+    assert scores(tmp_path / "old") == pytest.approx(RUN["finished"], abs=1e-3)
+    for _ in range(2):  # The second finds the run finished.
+        rt.finetune(ALBERT, RUN["rows"], tmp_path / "new", **RUN["options"])
+    assert 1 in rt.load(tmp_path / "new").inputs(PAIRS)[0]["segments"]
