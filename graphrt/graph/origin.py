@@ -30,12 +30,6 @@ def caller() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
-def frames_inside() -> int:
-    """How many of graphrt's own calls lead to this one: the `stacklevel` for a warning, less 1."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next(n for n, f in enumerate(frames) if not f.f_code.co_filename.startswith(_PACKAGE))
-
-
 def brief(origin: str) -> str:
     """Without its folders, which are nobody's business once a graph is shared."""
     return Path(origin).name
