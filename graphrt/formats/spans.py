@@ -50,6 +50,7 @@ class Template(NamedTuple):
     def size(self) -> int:
         return sum(map(len, self.runs))
 
+    @blames_tokenizer
     def fill(self, *texts: Array) -> dict[str, Sequence[int]]:
         """From ids in int32. Lists would take several times the memory for a text's windows."""
         ids, segments = array("i"), array("i")

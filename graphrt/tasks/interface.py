@@ -9,7 +9,8 @@ from graphrt.graph.op import Type
 from graphrt.graph.saved import check_proportion
 from graphrt.graph.sizes import Shape, as_dim, as_shape, magnitude, product, terms
 from graphrt.graph.sources import Input
-from graphrt.graph.tensor import Tensor
+from graphrt.graph.tensor import Tensor, ancestry
+from graphrt.models.context import ONCE
 from graphrt.ops.lookups import appends
 from graphrt.ops.stored import leaves
 from graphrt.tasks.classification import LOGITS
@@ -41,6 +42,9 @@ def _check_decoder(graph: Graph) -> None:
             raise ValueError(f"its graph's {name} does not grow by a row for each token")
         if state.shape[0] != "past":
             raise ValueError(f"its graph's {name} does not have a row for each past token")
+    once = [x for name, x in graph.names.items() if name.startswith(ONCE)]
+    if any(node.lengths - {"m"} for node in ancestry(once)):
+        raise ValueError("what its graph works out once depends on more than the source")
     width = graph.outputs["next"].shape[-1]
     for entry, output, shape in (("generate", "next", (_ANY,)), ("logits", "logits", ("n", width))):
         if graph.entries.get(entry) != (output, *graph.states) or not _fits(
