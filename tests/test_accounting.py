@@ -111,6 +111,12 @@ def test_of_two_models_in_a_file_the_familys_own_is_run(other, tmp_path):
     assert f"{other}.classifier.weight" in model.blueprint.unused
 
 
+def test_a_pooler_is_spare_under_any_prefix(tmp_path):
+    folder = shutil.copytree(MODELS / "bert", tmp_path / "model")
+    save_file({f"model.{k}": x for k, x in load_file(folder / WEIGHTS).items()}, folder / WEIGHTS)
+    np.testing.assert_array_equal(hidden(rt.load(folder)), hidden(rt.load(MODELS / "bert")))
+
+
 def test_two_models_under_strange_prefixes_are_refused(tmp_path):
     folder = shutil.copytree(MODELS / "bert", tmp_path / "model")
     tensors = load_file(folder / WEIGHTS)
@@ -121,6 +127,7 @@ def test_two_models_under_strange_prefixes_are_refused(tmp_path):
         rt.load(folder)
 
 
+@pytest.mark.slow
 def test_a_model_trained_with_a_builder_is_refused_without_it(plain_builder, tmp_path):
     rows = [{"text": "the cat", "label": "a"}, {"text": "a film", "label": "b"}]
     options = {"steps": 1, "progress": False, "precision": "f32"}
@@ -140,6 +147,11 @@ def test_fine_tuning_refuses_unknown_tensors_in_the_layers(tmp_path):
     folder = with_tensors("models/bert", tmp_path / "model", {name: ONES, "linear.weight": ONES})
     with pytest.raises(rt.ModelError, match=f"have {name}, which"):
         rt.finetune(folder, rows, tmp_path / "out")
+    changes = {"config.json": {"vocab_size": 7}}
+    with pytest.raises(rt.ModelError, match="vocab_size"):
+        rt.finetune(
+            copy_with_changes(MODELS / "bert", tmp_path / "sized", changes), rows, tmp_path / "out"
+        )
 
 
 def test_the_weights_file_that_a_config_names_is_the_one_read(tmp_path):
@@ -185,6 +197,7 @@ def test_what_is_harmless_changes_nothing(tmp_path):
     np.testing.assert_array_equal(rt.load(folder).embed("the cat"), plain)
 
 
+@pytest.mark.slow
 def test_repeated_labels_stop_only_classifying(tmp_path):
     changes = {"config.json": {"id2label": {"0": "a", "1": "a", "2": "b"}}}
     model = rt.load(copy_with_changes(MODELS / "bert-classifier", tmp_path / "model", changes))

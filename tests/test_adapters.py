@@ -90,6 +90,7 @@ def test_the_cache_tells_two_scales_apart(tmp_path):
         ({CONFIG: {"base_model_name_or_path": "adapters/dora"}}, "a whole transformers model"),
         ({CONFIG: {"base_model_name_or_path": "models/bert"}}, "does not fit"),
         ({CONFIG: {"base_model_name_or_path": "families/distilbert.tag"}}, "not among the weights"),
+        ({"tokenizer.json": None}, "has no .*tokenizer.json"),  # Its settings are not the base's.
         ({CONFIG: None}, f"{CONFIG} is missing"),
         ({"adapter_model.safetensors": None}, "adapter_model.safetensors is missing"),
     ],

@@ -1,5 +1,7 @@
 """What a caller passes to a model takes effect, or is refused."""
 
+import pickle
+
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -54,6 +56,20 @@ def test_max_length_can_be_set():
     assert model.max_length == 5
     model.max_length = None
     assert (model.embed(text) == whole).all()
+    assert len(model.tasks._programs) == 1
+
+
+def test_an_unpickled_models_length_is_its_own(ranker):
+    pickled = pickle.dumps(ranker)
+    pickle.loads(pickled).max_length = 5
+    assert pickle.loads(pickled).max_length == ranker.max_length > 5
+
+
+def test_asking_for_more_than_one_text_is_refused():
+    decoder = rt.load(MODELS.with_name("decoders") / "qwen2", precision="f32")
+    for key, value in {"num_return_sequences": 3, "output_scores": True}.items():
+        with pytest.raises(rt.InputError, match=key):
+            decoder.generate("the cat", generation_config={key: value})
 
 
 @pytest.mark.parametrize("name", ["max_seq_length", "precision", "threads", "labels", "graph"])
@@ -67,6 +83,7 @@ def test_other_attributes_cannot(name, ranker):
     ("name", "config"),
     [("cross-encoder", {}), ("bert-one-logit", {}), ("bert-classifier", ENTAILMENT)],
 )
+@pytest.mark.sampled(1)
 def test_a_cross_encoder_embeds_only_with_a_pooling(name, config, tmp_path):
     model = rt.load(copy_with_changes(MODELS / name, tmp_path / "model", {"config.json": config}))
     with pytest.raises(rt.ModelError, match="cross-encoder"):

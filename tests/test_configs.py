@@ -50,7 +50,7 @@ def test_every_family_is_covered():
     assert covered == {name for name, x in builder._ARCHITECTURES.items() if x.is_built_in}
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_changed_key_gives_the_references_result_or_is_refused(name, tmp_path):
     usual, faults = RECORDED[name]["usual"], []

@@ -12,6 +12,12 @@ STOPPED = MODELS.with_name("released") / "training-1"
 ALBERT = MODELS.with_name("families") / "albert.fill_mask"
 RUN = json.loads(STOPPED.with_suffix(".json").read_text())  # With that release's scores.
 PAIRS = [(row["a"], row["b"]) for row in RUN["rows"]]
+BUILDER = """
+import graphrt as rt
+from graphrt.models.albert import albert
+
+rt.architecture("albert")(albert.encode).heads |= albert.heads
+"""
 
 
 def scores(folder):
@@ -28,4 +34,9 @@ def test_it_resumes_without_segments_and_a_new_run_records_its_own(tmp_path):
     assert scores(tmp_path / "old") == pytest.approx(RUN["finished"], abs=1e-3)
     for _ in range(2):  # The second finds the run finished.
         rt.finetune(ALBERT, RUN["rows"], tmp_path / "new", **RUN["options"])
+    (tmp_path / "own.py").write_text(BUILDER)
+    with pytest.raises(rt.InputError, match="differs in its builder"):
+        rt.finetune(
+            ALBERT, RUN["rows"], tmp_path / "new", builder=tmp_path / "own.py", **RUN["options"]
+        )
     assert 1 in rt.load(tmp_path / "new").inputs(PAIRS)[0]["segments"]

@@ -25,9 +25,9 @@ def read(name, folder, changes):
     return read_pipeline(Settings.read(folder / "config.json"))
 
 
-def reopened(pipeline, without=(), **changes):
+def reopened(pipeline, without=(), answers=False, **changes):
     record = {key: value for key, value in pipeline.record().items() if key not in without}
-    return Pipeline.of(Settings(Path("a.grt"), record | changes))
+    return Pipeline.of(Settings(Path("a.grt"), record | changes), answers)
 
 
 def results(pipeline):
@@ -67,11 +67,11 @@ def test_a_recorded_pipeline_keeps_its_ids_and_named_tokens(name, tmp_path):
     assert results(reopened(pipeline)) == results(pipeline)
 
 
-def test_an_albert_that_was_recorded_with_segments_only_for_answers_gets_them(tmp_path):
+def test_an_albert_that_was_recorded_with_segments_only_for_answers_keeps_that(tmp_path):
     pipeline = read("Albert", tmp_path, {})
-    older = reopened(pipeline, ("named_tokens", "control_tokens"), has_segments=False)
-    assert results(older) == results(pipeline)
-    assert Tokenizer(older, 24).encode(("the", "cat")).segments == [0, 0, 0, 1, 1]
+    for answers in (False, True):
+        older = reopened(pipeline, ("named_tokens", "control_tokens"), answers, has_segments=False)
+        assert Tokenizer(older, 24).encode(("the", "cat")).segments == [0, 0, 0, answers, answers]
 
 
 def test_an_albert_has_segments_whatever_its_class(tmp_path):

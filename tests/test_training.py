@@ -164,7 +164,7 @@ def test_a_run_that_saved_nothing_may_be_changed(tmp_path):
 
 @pytest.mark.slow
 def test_options_may_be_numpys_numbers(tmp_path):
-    options = {"steps": np.int64(2), "batch_size": np.int32(4)}
+    options = {"steps": np.int64(2), "batch_size": np.int32(4), "lr": np.float64(1e-4)}
     assert rt.finetune(BERT, ROWS, tmp_path, **options).steps == 2
 
 

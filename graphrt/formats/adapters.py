@@ -146,6 +146,10 @@ class AdaptedTensors(Tensors):
         tensors, saved = self._sources[name]
         return self._merged(tensors[saved], name) if name in self._updates else tensors[saved]
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        tensors, saved = self._sources[name]
+        return tensors.shape(saved)
+
     def _merged(self, original: Stored, name: str) -> Stored:
         module, names = self._updates[name]
         parts = {part: self._adapter.tensors[saved] for part, saved in names.items()}

@@ -17,8 +17,8 @@ from graphrt.formats.tokenizer_files import Pipeline, declared_length, read_pipe
 from graphrt.graph.encodings import TILE
 
 TOKENIZER_FILES = (
-    "tokenizer.json", "vocab.txt", "vocab.json", "merges.txt",
-    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.txt", "vocab.json", "merges.txt",
 )  # fmt: skip
 
 
@@ -54,7 +54,7 @@ class Checkpoint:
             tensors = AdaptedTensors(tensors, adapter)
             if adapter.model_class:
                 settings.values["architectures"] = [adapter.model_class]
-        words = holding(*TOKENIZER_FILES[:3])
+        words = holding(*TOKENIZER_FILES)
         beside_words = replace(settings, path=words / config.name)
         return cls(
             settings,

@@ -9,7 +9,8 @@ from graphrt.formats.generation import USUAL_TOP_K, GenerationSettings
 from graphrt.formats.gguf_keys import Family, Keys
 from graphrt.formats.settings import Settings
 
-INTERLEAVED = "gguf_rope_interleaved"  # A config key of our own, as transformers' Llama has none.
+# Config keys of our own, for what a GGUF Llama may have and one of transformers' may not.
+INTERLEAVED, QKV_BIAS = "gguf_rope_interleaved", "gguf_qkv_bias"
 _NAMES = {"token_embd": "embed_tokens", "output_norm": "norm", "output": "lm_head"}
 _LAYER = {
     "attn_norm": "input_layernorm",
@@ -102,6 +103,7 @@ def _llama(keys: Keys, tensors: Collection[str]) -> Family:
         "model_type": keys.prefix,
         "head_dim": depth,
         INTERLEAVED: keys.prefix == "llama",
+        QKV_BIAS: "blk.0.attn_q.bias" in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
     }
     return Family(config, _NAMES | {"rope_freqs": "rope_freqs"}, "layers", _LAYER)

@@ -71,6 +71,9 @@ class Tensors(Mapping[str, Stored]):
             )
         return file.view(name, place)
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._places[name][1].shape
+
     def missing(self, name: str) -> MissingTensorError:
         return MissingTensorError(
             f"the weights in {self.path} have no tensor {name}; "

@@ -50,7 +50,8 @@ class Pipeline:
         }
 
     @staticmethod
-    def of(record: Settings) -> Pipeline:
+    def of(record: Settings, answers: bool = False) -> Pipeline:
+        """From a .grt file's record. `answers` is whether its model answers questions."""
         backend = Tokenizer.from_str(check_source(record.need("backend", str)))
         kind = record.choice("kind", ("bert", "roberta", "other"), "other")
         check_backend(backend, kind)
@@ -65,8 +66,7 @@ class Pipeline:
         return Pipeline(
             backend,
             kind,
-            # A file may have only the second for ALBERT, all of whose pairs need segments.
-            record.need("has_segments", bool) or record.need("answers_have_segments", bool),
+            record.need("answers_have_segments" if answers else "has_segments", bool),
             record.need("cuts_left", bool),
             frozenset(record.series("special_ids", int)),
             roles,

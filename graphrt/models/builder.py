@@ -67,10 +67,12 @@ class Architecture:
     def account_for(
         self, cfg: Config, tensors: Tensors, read: Collection[str], heads: bool = True
     ) -> None:
-        """Object to tensors that a graph leaves out. A user's builder may mean to do that.
+        """Object to wrong sizes, and to tensors that a graph leaves out, as a user's may mean to.
 
         Without `heads`, only those count that are inside the modules which it reads.
         """
+        if self.is_built_in:
+            self.layout.check_sizes(cfg, tensors, read)
         names = self.layout.unexplained(cfg, tensors, read)
         if not heads:
             modules = {name.partition(".")[0] for name in read}

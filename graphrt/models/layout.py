@@ -60,19 +60,24 @@ class Layout:
                 "or remove auto_map if the model is the standard one",
             )
 
-    def check_sizes(self, cfg: Config, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def check_sizes(self, cfg: Config, tensors: Tensors, read: Collection[str]) -> None:
         """A config that is wrong about these was written for other weights."""
+        names = [name for name in tensors if name in read]
         for key, (ending, axis) in self.sizes.items():
-            name = next((name for name in shapes if f".{name}".endswith(f".{ending}")), None)
+            name = next((name for name in names if f".{name}".endswith(f".{ending}")), None)
             if name:
-                cfg.expect(key, shapes[name][axis])
+                cfg.expect(key, tensors.shape(name)[axis])
 
     def unexplained(self, cfg: Config, tensors: Tensors, read: Collection[str]) -> list[str]:
         """The tensors that the graph does not read, though its results may depend on them."""
         unread = [name for name in tensors if name not in read]
         if not unread:
             return []
-        bare = {name.removeprefix(f"{self.prefix}.") for name in read}
+        # The model may have been saved under a prefix that is not its family's.
+        tables = (name.partition(".") for name in read if name.endswith(_TABLES))
+        own = next((f"{a}." for a, _, b in tables if b.startswith("embeddings.")), "")
+        own = own or f"{self.prefix}."
+        bare = {name.removeprefix(own) for name in read}
         # A head that is partly read may be a head of another design.
         spares = tuple(
             f"{spare}."
@@ -89,7 +94,7 @@ class Layout:
                 leaf in _BUFFERS
                 or name.endswith(UNADAPTED)
                 or name.partition(".")[0] in others
-                or f"{name.removeprefix(f'{self.prefix}.')}.".startswith(spares)
+                or f"{name.removeprefix(own)}.".startswith(spares)
                 or (leaf == "bias" and f"{module}.decoder.bias" in read)  # They are tied.
                 or (name in self.copies and _are_equal(tensors, name, self.copies[name]))
             )

@@ -7,7 +7,7 @@ from graphrt import ops
 from graphrt.blocks import activation, cached_attention, linear, rms_norm, rope
 from graphrt.blocks.checkpoint import Config, Weights
 from graphrt.blocks.rope import scaled_length
-from graphrt.formats.gguf_decoders import INTERLEAVED
+from graphrt.formats.gguf_decoders import INTERLEAVED, QKV_BIAS
 from graphrt.graph.sizes import fixed
 from graphrt.graph.tensor import Tensor
 from graphrt.models.builder import architecture
@@ -32,15 +32,14 @@ def llama(cfg: Config, w: Weights, text: Context) -> Tensor:
     else:
         cfg.require("sliding_window", None)
     biased = not is_qwen and cfg.get("attention_bias", False)
+    qkv_biased = cfg.get(QKV_BIAS, biased or is_qwen)
     depth = cfg.get("head_dim", cfg.hidden_size // cfg.num_attention_heads)
     slowing = w.rope_freqs.weight if "rope_freqs" in w else None  # GGUF's form of stretching.
     interleaved = cfg.get(INTERLEAVED, False)
     rotate = rope(cfg, text.positions, depth, interleaved=interleaved, slowing=slowing)
 
     def attend(x: Tensor, w: Weights) -> Tensor:
-        q, k, v = (
-            in_heads(linear(x, w[f"{name}_proj"], bias=biased or is_qwen), depth) for name in "qkv"
-        )
+        q, k, v = (in_heads(linear(x, w[f"{name}_proj"], bias=qkv_biased), depth) for name in "qkv")
         cfg.expect("num_attention_heads", q.shape[1])
         cfg.expect("num_key_value_heads", k.shape[1])
         k, v = ops.split(text.remember(ops.concat([rotate(k), v], axis=-1)), 2)

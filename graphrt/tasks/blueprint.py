@@ -178,5 +178,6 @@ def _restored(name: str, address: Address, path: Path) -> Blueprint:
                 "leave the builder out, or give the checkpoint that the file was made from"
             )
         record = header.section("tokenizer")
-        pipeline = Pipeline.of(record) if record.values or not usage.generation else None
+        has_text = record.values or not usage.generation
+        pipeline = Pipeline.of(record, "answer" in graph.entries) if has_text else None
     return Blueprint(name, address, path, "grt", graph, usage, pipeline, [file], [])

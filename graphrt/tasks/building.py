@@ -10,11 +10,9 @@ from graphrt.formats.checkpoint import Checkpoint
 from graphrt.formats.sentence import Normalize
 from graphrt.graph.graph import Graph
 from graphrt.graph.origin import blaming
-from graphrt.graph.sizes import fixed
 from graphrt.graph.sources import Stored
 from graphrt.models.builder import Architecture, Tokens
 from graphrt.models.context import Context
-from graphrt.ops.stored import leaves
 from graphrt.tasks import embedding, ranking
 from graphrt.tasks.heads import add_heads, check_rows
 from graphrt.tasks.texts import check_count
@@ -30,9 +28,6 @@ def build(checkpoint: Checkpoint, architecture: Architecture) -> tuple[Graph, Us
         checkpoint, architecture, cfg, w
     )
     architecture.account_for(cfg, checkpoint.tensors, stored_labels(graph))
-    if architecture.is_built_in:
-        shapes = {x.label: tuple(map(fixed, node.shape)) for node, (x, _) in leaves(graph).items()}
-        architecture.layout.check_sizes(cfg, shapes)
     return graph, replace(usage, builder=architecture.users_file)
 
 

@@ -31,6 +31,7 @@ class Catalogue:
     loader: Loader
     cuts_left: bool | None = None  # In place of the tokenizer's own choice.
     _programs: dict[Hashable, Executable] = field(default_factory=dict)
+    _graphs: dict[Hashable, Graph] = field(default_factory=dict)  # Those programs' keys.
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -41,7 +42,7 @@ class Catalogue:
 
     @cached_property
     def readouts(self) -> Readouts:
-        return Readouts(self.blueprint, lambda prompt: self.tokenizer.prompt_length(prompt))
+        return Readouts(self.blueprint, lambda x: self.tokenizer.prompt_length(x), self._graphs)
 
     def embed(self, *options: Any, **named: Any) -> tuple[Task[Array], int]:
         """With the vectors' width. It takes the options of `Readouts.embed`."""

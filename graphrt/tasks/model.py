@@ -348,7 +348,9 @@ def _reloaded(*recipe: Any) -> Model:
             _opened(*recipe).blueprint.verify()
         except ModelError:
             _opened.cache_clear()
-        return _opened(*recipe)
+        model = object.__new__(Model)  # Its own, as its max_length may be set.
+        vars(model).update(vars(_opened(*recipe)))
+        return model
     except Error as error:
         return _Unloadable(error)
 

@@ -37,7 +37,7 @@ class Readout:
 class Readouts:
     blueprint: Blueprint
     prompt_length: Callable[[str], int]
-    _graphs: dict[Hashable, Graph] = field(default_factory=dict)
+    _graphs: dict[Hashable, Graph]
 
     def embed(
         self,

@@ -36,8 +36,7 @@ def as_json(value: object) -> bytes:
 class Folder:
     """Each file appears whole or not at all, and a run resumes from the checkpoint alone."""
 
-    def __init__(self, path: Any, identity: dict[str, Any], builder: str | None = None) -> None:
-        """A model that needs a user's `builder` says so, or it would run as its family's."""
+    def __init__(self, path: Any, identity: dict[str, Any]) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise InputError(f"the output must be a folder's path, not {path!r:.80}")
         self.path, self._identity = Path(path).expanduser(), json.loads(json.dumps(identity))
@@ -50,19 +49,16 @@ class Folder:
             raise ModelError(f"{self.path} was written by a later graphrt; upgrade it")
         if not has_saved_run(self.path):
             record = {}  # Nothing was saved, so nothing can be lost.
-        changed = [key for key in identity if record and record.get(key) != self._identity[key]]
-        config = Settings.read(self.path / _CONFIG, optional=True).values if record else {}
-        if changed := changed or ["builder"] * (config.get(BUILDER_KEY, builder) != builder):
+        if changed := [key for key, x in self._identity.items() if record.get(key, x) != x]:
             raise InputError(
                 f"{self.path} holds a run that differs in its {changed[0]}; "
                 "to resume it, repeat its command, or else choose a new folder"
             )
         self.results: dict[str, Any] | None = record.get("results")  # If it has finished.
-        self._builder = builder
 
     def begin(self, files: Mapping[str, bytes]) -> None:
-        if self._builder:
-            config = json.loads(files[_CONFIG]) | {BUILDER_KEY: self._builder}
+        if builder := self._identity.get("builder"):  # Without it, this would run as its family.
+            config = json.loads(files[_CONFIG]) | {BUILDER_KEY: builder}
             files = {**files, _CONFIG: as_json(config)}
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -51,8 +51,9 @@ class Options:
         for name in ("lr", "epochs", "warmup", "weight_decay", "clip", "dropout"):
             value, most = getattr(self, name), 1 if name in ("warmup", "dropout") else math.inf
             positive = name in ("lr", "epochs")
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
             if value is not None and not (
-                type(value) in (int, float) and 0 <= value < most and (value or not positive)
+                is_number and 0 <= value < most and (value or not positive)
             ):
                 wanted = "above 0" if positive else "from 0" + " to under 1" * (most == 1)
                 raise InputError(f"{name} must be a number {wanted}, not {value!r}")

@@ -72,7 +72,7 @@ class Job:
         network, steps = self.network, self.options.length(self.data.size)
         model = digest([*(x.data for x in network.weights.values()), *self.files.values()])
         identity = vars(self.options) | {"data": self.content, "model": model}
-        folder = Folder(output, identity, self.builder)
+        folder = Folder(output, identity | {"builder": self.builder})
         if (results := folder.results) is None:
             network.compile()
             folder.begin(self.files)

@@ -34,6 +34,9 @@ class Config:
         for key in self._own:
             if not any(key in known for known in (_DEFAULTS, NEUTRAL, INERT, usual.others)):
                 raise InputError(f"generation_config has no setting {key!r:.80}")
+            asks_for_more = key.startswith(("output_", "return_dict")) and self._own[key]
+            if asks_for_more or (key == "num_return_sequences" and self._own[key] not in (None, 1)):
+                raise InputError(f"generation_config sets {key}, but a prompt gives just one text")
         self._values = {key: getattr(usual, key) for key in _DEFAULTS} | usual.others
         for key, value in self._own.items():
             if key not in INERT:
