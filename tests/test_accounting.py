@@ -137,6 +137,8 @@ def test_a_model_trained_with_a_builder_is_refused_without_it(plain_builder, tmp
         rt.load(tmp_path / "own")
     with pytest.raises(rt.ModelError, match=r"trained with the builder in plain\.py"):
         rt.finetune(tmp_path / "own", rows, tmp_path / "again", **options)
+    with pytest.warns(UserWarning, match=r"builder in plain\.py, .* other\.py"):
+        rt.load(tmp_path / "own", builder=shutil.copy(plain_builder, tmp_path / "other.py"))
     with pytest.raises(rt.InputError, match="differs in its builder"):
         rt.finetune(MODELS / "bert", rows, tmp_path / "own", **options)
 

@@ -14,7 +14,8 @@ import graphrt as rt
 ADAPTERS, CONFIG = MODELS.with_name("adapters"), "adapter_config.json"
 OUTPUTS = {
     "dora": "hidden", "bare-on-prefixed": "hidden", "classifier": "classify.logits",
-    "tagger": "tags", "tied": "logits", "pickled": "logits",
+    "tagger": "tags", "tied": "logits", "pickled": "logits", "new-head": "classify.logits",
+    "resized": "hidden",
 }  # fmt: skip
 
 

@@ -30,6 +30,7 @@ def test_a_table_or_a_dict_is_not_taken_for_its_names(table, ranker):
         lambda documents: ranker.rerank("a cat", documents),
         lambda contexts: ranker.answer("a cat", contexts),
         decoder.generate,
+        lambda stops: decoder.generate("a cat", stop=stops),
     ):
         with pytest.raises(rt.InputError, match=r"pass (one column|its values)"):
             call(table)

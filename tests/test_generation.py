@@ -161,7 +161,7 @@ def test_limits_on_length(model, tmp_path):
     [
         ("<s>", "the cat"),
         ("t<s> s", "the ca"),
-        ("s> sat", "the cat"),
+        ("<s> sat", "the cat"),
         ("cat sat", "the "),
         ("at</s>", "the cat s"),
         ("t<s>x", "the cat sat"),
@@ -433,3 +433,10 @@ def test_the_openai_client(model):
         ):
             with pytest.raises(openai.BadRequestError):
                 client.chat.completions.create(**asked | options)
+
+
+@pytest.mark.parametrize("stop", ["<", "s>", "t<s"])
+def test_a_fragment_of_a_special_token_stops_nothing(model, stop):
+    speller = Speller(pipeline := model.blueprint.pipeline, [], [stop])
+    ids = pipeline.backend.encode("the cat<s> on", add_special_tokens=False).ids
+    assert "".join(map(speller.add, ids)) + speller.finish() == "the cat on"

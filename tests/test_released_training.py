@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 from fixtures import MODELS
+from training_jobs import CORPUS, TINY
 
 import graphrt as rt
+from graphrt.train import pretraining
 
 STOPPED = MODELS.with_name("released") / "training-1"
 ALBERT = MODELS.with_name("families") / "albert.fill_mask"
@@ -40,3 +42,13 @@ def test_it_resumes_without_segments_and_a_new_run_records_its_own(tmp_path):
             ALBERT, RUN["rows"], tmp_path / "new", builder=tmp_path / "own.py", **RUN["options"]
         )
     assert 1 in rt.load(tmp_path / "new").inputs(PAIRS)[0]["segments"]
+
+
+@pytest.mark.slow
+def test_pre_training_resumes_with_the_vocabulary_that_it_has(tmp_path, monkeypatch):
+    options = TINY | {"steps": 1, "progress": False}
+    report = rt.pretrain(CORPUS, tmp_path, **options)
+    monkeypatch.setattr(pretraining, "learn_vocabulary", lambda *_: pytest.fail("learned again"))
+    assert rt.pretrain(CORPUS, tmp_path, **options) == report
+    with pytest.raises(rt.InputError, match="differs in its vocabulary size"):
+        rt.pretrain(CORPUS, tmp_path, **options | {"vocabulary_size": 999})

@@ -23,6 +23,7 @@ from graphrt.ops.stored import weights
 CONFIG = "adapter_config.json"
 # How the name of an embedding table ends, as it was before the adapter. A tied head reads that.
 UNADAPTED = "unadapted.weight"
+_PREFIX, _CLASSIFIER = "base_model.model.", "classifier."
 _LORA_NAME = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>(embedding_)?[AB]|magnitude_vector)(\.weight)?"
 )
@@ -68,6 +69,13 @@ class Adapter:
         task = self.settings.get("task_type", str, "")
         return _TASK_CLASSES.get(task, named if "For" in named else None)
 
+    @property
+    def has_new_classifier(self) -> bool:
+        names = (name.removeprefix(_PREFIX) for name in self.tensors)
+        return any(
+            x.startswith(_CLASSIFIER) and x.endswith(".weight") and "lora_" not in x for x in names
+        )
+
     def locate_base(self) -> Path:
         name = self.settings.need("base_model_name_or_path", str)
         try:
@@ -98,12 +106,16 @@ class AdaptedTensors(Tensors):
 
     def __init__(self, base: Tensors, adapter: Adapter) -> None:
         self.path, self.files = adapter.tensors.path, base.files + adapter.tensors.files
-        self._adapter = adapter
+        self._adapter, self._base = adapter, base
         self._sources = {name: (base, name) for name in base}
         self._updates: dict[str, tuple[str, dict[str, str]]] = {}  # The module, and its parts.
         self._prefixed = defaultdict(list)
         for name in base:
             self._prefixed[name.partition(".")[2]].append(name)
+        if adapter.has_new_classifier:  # The old one may be of another design.
+            self._sources = {
+                k: x for k, x in self._sources.items() if not k.startswith(_CLASSIFIER)
+            }
         for saved in adapter.tensors:
             if ".original_module." not in saved:  # What a trained copy has replaced.
                 self._add(saved)
@@ -118,8 +130,28 @@ class AdaptedTensors(Tensors):
                 self._keep_for_tied_head(name)
             self._sources.pop(f"{name}_scale_inv", None)  # The merged matrix is f32.
 
+    def adapt_config(self, config: Settings, is_bases: bool) -> None:
+        """Correct a config for what the adapter changed, none of which PEFT records."""
+        values, model_class = config.values, self._adapter.model_class
+        for name in (x for x in self._base if "embed" in x and x in self):
+            if (shape := self.shape(name))[:1] != self._base.shape(name)[:1]:
+                values["vocab_size"] = shape[0] if shape else None
+                model_class = model_class or "ModelForEmbedding"  # No old head has the new tokens.
+        old, new = (
+            {name: each.shape(name) for name in each if name.startswith(_CLASSIFIER)}
+            for each in (self._base, self)
+        )
+        ending = (model_class or "").partition("For")[2]
+        is_replaced = old and (old != new or ending not in str(values.get("architectures")))
+        labels_fit = (len(config.get("id2label", dict, {})),) in new.values()  # As its bias has.
+        if is_bases and self._adapter.has_new_classifier and (is_replaced or not labels_fit):
+            for key in ("id2label", "label2id", "num_labels", "problem_type"):
+                values.pop(key, None)
+        if model_class:
+            values["architectures"] = [model_class]
+
     def _add(self, saved: str) -> None:
-        name = saved.removeprefix("base_model.model.")
+        name = saved.removeprefix(_PREFIX)
         if lora := _LORA_NAME.fullmatch(name):
             target = self._in_base(f"{lora['module']}.weight")
             self._updates.setdefault(target, (lora["module"], {}))[1][lora["part"]] = saved

@@ -52,8 +52,7 @@ class Checkpoint:
         tensors = _read_tensors(folders[-1], settings)
         if adapter:
             tensors = AdaptedTensors(tensors, adapter)
-            if adapter.model_class:
-                settings.values["architectures"] = [adapter.model_class]
+            tensors.adapt_config(settings, is_bases=config.parent == folders[-1])
         words = holding(*TOKENIZER_FILES)
         beside_words = replace(settings, path=words / config.name)
         return cls(

@@ -173,6 +173,11 @@ def find_architecture(cfg: Config, own: dict[str, Architecture] | None) -> Archi
             f"{cfg.settings.path} has model_type {model_type!r}, for which there is no builder; "
             + advice
         )
+    if cfg.get(BUILDER_KEY, found.source) != found.source:
+        trained = (
+            f"{cfg.settings.path.parent} was trained with the builder in {cfg[BUILDER_KEY]:.80}"
+        )
+        warn(UserWarning(f"{trained}, and is being run with the one in {found.source}"))
     if found.is_built_in:
         found.layout.check_config(cfg)
     return found

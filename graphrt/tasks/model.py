@@ -280,7 +280,7 @@ class Model:
         pieces = _pieces(
             self.generator.complete(messages, *options, **named, chat=True), self.max_length
         )
-        return pieces if stream else "".join(pieces)
+        return pieces if check_flag(stream, "stream") else "".join(pieces)
 
     def logits(self, ids: Prompt, source: Prompt | None = None) -> Array:
         """A decoder's float32 [tokens, vocabulary]. `source` is what its encoder reads, if any."""

@@ -20,7 +20,7 @@ from graphrt.runtime.loader import LOADING
 from graphrt.tasks.model import choose_length
 from graphrt.tasks.runner import about, inputs_of
 from graphrt.train import naming
-from graphrt.train.folder import as_json, has_saved_run
+from graphrt.train.folder import as_json, saved_run
 from graphrt.train.fresh import LABELLED
 from graphrt.train.labelled import Labelled, classes_of, read_labelled
 from graphrt.train.network import Example, Network
@@ -87,9 +87,8 @@ def job(
     with LOADING:
         own = None if builder is None else run_builder_file(builder)
         architecture = find_architecture(Config(checkpoint.settings), own)
-    words = checkpoint.tokenizer_folder or folder
-    if isinstance(output, str | os.PathLike) and has_saved_run(Path(output).expanduser()):
-        words = Path(output).expanduser()  # A run goes on with the tokens that it began with.
+    # A run goes on with the tokens that it began with.
+    words = saved_run(output) or checkpoint.tokenizer_folder or folder
     pipeline = read_pipeline(Settings(words / settings.path.name, settings.values))
     if checkpoint.sentence.lower_case and not pipeline.lowers:
         raise ModelError(
@@ -124,9 +123,8 @@ def job(
     files = _tokenizer_files(words, stated) | {"config.json": as_json(config)}
     content = (repr(each).encode() for each in (*examples, *held_out))
     learned = Data(len(examples), lambda n, _: examples[n], held_out)
-    return Job(
-        network, learned, options, cfg.model_type, files, digest(content), architecture.users_file
-    )
+    choices = {"builder": architecture.users_file}
+    return Job(network, learned, options, cfg.model_type, files, digest(content), choices)
 
 
 def _is_kept(name: str) -> bool:

@@ -25,8 +25,13 @@ _MODEL, _CONFIG = "model.safetensors", "config.json"
 Log = list[dict[str, float]]
 
 
-def has_saved_run(path: Path) -> bool:
-    return (path / _RECORD).exists() and any((path / x).exists() for x in (_CHECKPOINT, _MODEL))
+def saved_run(output: Any) -> Path | None:
+    """The output's folder, if a run has saved weights there."""
+    if not isinstance(output, str | os.PathLike):
+        return None
+    path = Path(output).expanduser()
+    has_weights = any((path / name).exists() for name in (_CHECKPOINT, _MODEL))
+    return path if has_weights and (path / _RECORD).exists() else None
 
 
 def as_json(value: object) -> bytes:
@@ -47,7 +52,7 @@ class Folder:
             raise InputError(f"{self.path} already holds other files; choose a new folder")
         if record.get("version", _VERSION) != _VERSION:
             raise ModelError(f"{self.path} was written by a later graphrt; upgrade it")
-        if not has_saved_run(self.path):
+        if not saved_run(self.path):
             record = {}  # Nothing was saved, so nothing can be lost.
         if changed := [key for key, x in self._identity.items() if record.get(key, x) != x]:
             raise InputError(

@@ -19,7 +19,7 @@ from graphrt.tables.reading import Source, format_of
 from graphrt.tasks.texts import check_count, check_items
 from graphrt.train import naming
 from graphrt.train.corpus import SPECIALS, Corpus, Lines, is_paired, learn_vocabulary
-from graphrt.train.folder import as_json
+from graphrt.train.folder import as_json, saved_run
 from graphrt.train.labelled import existing
 from graphrt.train.network import Network
 from graphrt.train.options import Options
@@ -55,11 +55,12 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 512
 def pretrain(
     corpus: Any, output: Any, *, save_every: int = 200, progress: bool = True, **options: Any
 ) -> Report:
-    return job(corpus, **options).run(output, save_every, progress)
+    return job(corpus, output, **options).run(output, save_every, progress)
 
 
 def job(
     corpus: Any,
+    output: Any = None,
     *,
     validation: Any = None,
     pairs: bool | None = None,
@@ -91,10 +92,15 @@ def job(
 
     lines, name = _lines(corpus)
     paired, path = is_paired(lines, name, pairs), Path(name)
+    choices: dict[str, Any] = {"builder": built.users_file}
     if vocabulary is None:
         lowercase = lowercase is not False
         splitter = word_piece(path, SPECIALS, lowercase).backend
-        tokens = learn_vocabulary(lines, values["vocab_size"], splitter)
+        choices["vocabulary size"] = values["vocab_size"]
+        if (begun := saved_run(output)) and (begun / "vocab.txt").exists():
+            tokens = _read_vocabulary(begun / "vocab.txt")  # A run goes on with its own.
+        else:
+            tokens = learn_vocabulary(lines, values["vocab_size"], splitter)
     else:
         tokens = _read_vocabulary(vocabulary)
         if sizes["vocabulary_size"] not in (None, len(tokens)):
@@ -137,7 +143,7 @@ def job(
     }
     data = Data(len(learned), lambda n, random: text.example(learned, n, random), held_out)
     content = digest([text.tokens, repr((learned, held_out)).encode()])
-    return Job(network, data, options, values["model_type"], files, content, built.users_file)
+    return Job(network, data, options, values["model_type"], files, content, choices)
 
 
 def _settings(

@@ -65,14 +65,14 @@ class Job:
     model_type: str
     files: Mapping[str, bytes]  # The config and the tokenizer.
     content: str  # A digest of the data.
-    builder: str | None = None  # The name of the user's file that defines the model, if one does.
+    choices: Mapping[str, Any]  # What else must be the same to resume, such as the builder.
 
     def run(self, output: Any, save_every: int, show: bool) -> Report:
         check_count(save_every, "save_every")
         network, steps = self.network, self.options.length(self.data.size)
         model = digest([*(x.data for x in network.weights.values()), *self.files.values()])
         identity = vars(self.options) | {"data": self.content, "model": model}
-        folder = Folder(output, identity | {"builder": self.builder})
+        folder = Folder(output, {**identity, **self.choices})
         if (results := folder.results) is None:
             network.compile()
             folder.begin(self.files)

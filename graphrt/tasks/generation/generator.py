@@ -23,7 +23,7 @@ from graphrt.tasks.generation.sampling import Sampler
 from graphrt.tasks.generation.session import Programs, Session
 from graphrt.tasks.generation.spelling import Speller
 from graphrt.tasks.runner import Inputs
-from graphrt.tasks.texts import check_count, check_flag, check_text
+from graphrt.tasks.texts import check_count, check_flag, check_text, listed
 
 Prompt = str | Sequence[int]
 _SCORED_RUN = 128  # Tokens in one run. Each has a row of logits.
@@ -64,7 +64,11 @@ class Generator:
         config.refuse_unsupported(sampler.is_greedy)
         if max_tokens is not ... and max_tokens is not None:
             max_tokens = check_count(max_tokens, "max_tokens")
-        stops = [stop] if isinstance(stop, str) or not np.iterable(stop) else list(stop)
+        stops = (
+            [stop]
+            if isinstance(stop, str) or not np.iterable(stop)
+            else listed(stop, "stop strings")
+        )
         if stop is not None and not all(isinstance(x, str) and x for x in stops):
             raise InputError(
                 f"stop must be a text or a list of them, none empty, not {sketch(stop)}"

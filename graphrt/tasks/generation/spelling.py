@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from graphrt.formats.tokenizer_faults import blames_tokenizer
@@ -22,7 +23,7 @@ class Speller:
             len(before), _MOST_HELD
         ):
             self._lead = list(before[-len(self._lead) - 1 :])  # Back to its character's first byte.
-        self._held: list[tuple[str, bool]] = []  # Characters, and whether each is to be shown.
+        self._held: list[tuple[str, bool]] = []  # Characters to show, and whole tokens not to.
         self.stopped = False
 
     def add(self, token: int) -> str:
@@ -36,8 +37,9 @@ class Speller:
         return self._released(text, ended=False)
 
     def pass_over(self, token: int) -> None:
-        """A token that is not shown may still be part of a stop string."""
-        self._held += [(x, False) for x in self._decode([token], skip_special_tokens=False)]
+        """A stop string may hold a token that is not shown, but not a fragment of one."""
+        if text := self._decode([token], skip_special_tokens=False):
+            self._held.append((text, False))
 
     def finish(self) -> str:
         return "" if self.stopped else self._released(self._fresh(), ended=True)
@@ -53,12 +55,15 @@ class Speller:
         found, begun = list[int](), [len(held)]
         for places in (range(len(held)), [n for n, (_, shown) in enumerate(held) if shown]):
             text = "".join(held[n][0] for n in places)
-            found += [places[text.index(stop)] for stop in self._stops if stop in text]
-            begun += [
-                place
-                for n, place in enumerate(places)
-                if not ended and any(stop.startswith(text[n:]) for stop in self._stops)
-            ]
+            starts = list(itertools.accumulate((len(held[n][0]) for n in places), initial=0))
+            edges = set(starts)
+            for (place, start), stop in itertools.product(
+                zip(places, starts, strict=False), self._stops
+            ):
+                if text.startswith(stop, start) and start + len(stop) in edges:
+                    found.append(place)
+                elif not ended and stop.startswith(text[start:]):
+                    begun.append(place)
         self.stopped, cut = bool(found), min(found or begun)
         self._held = held[cut:]
         return "".join(x for x, shown in held[:cut] if shown)
