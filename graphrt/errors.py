@@ -27,6 +27,10 @@ class InputError(Error):
     """A text, array or option cannot be used."""
 
 
+class NoMemoryError(InputError):
+    """A job needs more than is free just now."""
+
+
 class ModelError(Error):
     """A model cannot be found or read, or cannot do what was asked."""
 

@@ -13,6 +13,7 @@ import shutil
 import stat
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,6 +26,7 @@ if sys.platform != "win32":
 
 _DRAFT_FOLDER = re.compile(r"\.(.*)\.[0-9a-f]{12}\.graphrt-draft", re.DOTALL)
 _NAME_KEPT = 50  # Characters, of up to four bytes each, in a name of at most 255 bytes.
+_ACCESS_ATTRIBUTES = ("system.posix_acl_access", "system.posix_acl_default", "security.selinux")
 _DESCRIPTOR = re.compile(r"(?:/dev|/proc/(\d+)(?:/task/\d+)?)/fd/(\d{1,9})", re.ASCII)
 _MOST_LINKS = 40  # As in Linux.
 
@@ -119,9 +121,10 @@ def _copy_access(old: Path, new: Path) -> None:
         return
     status = old.stat()
     mode = status.st_mode & (0o7777 if new.is_dir() else 0o777)  # Writing clears set-user-ID.
-    with suppress(OSError):  # Some file systems, such as FAT, have none of these.
-        shutil.copystat(old, new)
-        os.utime(new)
+    # Other attributes, such as a checksum, are about the old content.
+    for name in _ACCESS_ATTRIBUTES if sys.platform == "linux" else ():
+        with suppress(OSError):  # Some file systems, such as FAT, have none of these.
+            os.setxattr(new, name, os.getxattr(old, name))
     for owner in ((-1, status.st_gid), (status.st_uid, -1)) if sys.platform != "win32" else ():
         with suppress(OSError):
             os.chown(new, *owner)
@@ -174,7 +177,7 @@ def remove_abandoned_drafts(folder: Path, name: str | None = None) -> None:
     with suppress(OSError):
         for found in filter(None, map(_DRAFT_FOLDER.fullmatch, os.listdir(folder))):  # noqa: PTH208
             holder = folder / found[0]
-            if is_draft(holder) and (name is None or found[1] == name[:_NAME_KEPT]):
+            if is_draft(holder) and (name is None or found[1] == _shortened(name)):
                 with suppress(OSError), (holder / "lock").open("r+b") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     _empty(holder)
@@ -187,7 +190,7 @@ def _draft(folder: Path, name: str, mode: int = 0o700) -> Iterator[Path]:
     """A free path, on the file system of `folder`. What is left there at the end is removed."""
     remove_abandoned_drafts(folder, name)
     while True:
-        holder = folder / f".{name[:_NAME_KEPT]}.{os.urandom(6).hex()}.graphrt-draft"
+        holder = folder / f".{_shortened(name)}.{os.urandom(6).hex()}.graphrt-draft"
         lock = None
         try:
             holder.mkdir(mode)
@@ -200,6 +203,13 @@ def _draft(folder: Path, name: str, mode: int = 0o700) -> Iterator[Path]:
             if lock:
                 lock.close()
             shutil.rmtree(holder, ignore_errors=True)
+
+
+def _shortened(name: str) -> str:
+    """Still its own: shards' names often differ only at their ends."""
+    if len(name) <= _NAME_KEPT:
+        return name
+    return f"{name[:_NAME_KEPT]}~{zlib.crc32(os.fsencode(name)):08x}"
 
 
 def _locked(path: Path) -> BinaryIO | None:

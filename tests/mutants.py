@@ -34,15 +34,20 @@ import graphrt as rt
 from graphrt.codegen import driver
 from graphrt.codegen.kernels import Compiled, define_kernel, structure
 from graphrt.formats import grt
+from graphrt.graph.signature import Signature
+from graphrt.graph.sizes import magnitude, product
 from graphrt.ops.stored import leaves
 from graphrt.runtime import compiler
 from graphrt.runtime.loader import Loader
+from graphrt.schedule.verify import verify
 from graphrt.simd.machine import Library
 from graphrt.simd.module import Module
+from graphrt.simd.targets import choose_target
 from graphrt.tasks.blueprint import Blueprint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MOST_ADDRESSES, MOST_RESIDENT, MOST_CPU_SECONDS, MOST_SECONDS = 4 << 30, 1 << 30, 30, 600
+MOST_ELEMENTS, BEYOND_MEMORY = 2**26, 2**41
 TEXTS = ["the cat", "", "Café 中文 " + "a " * 99, "a" * 40]
 ORIGINALS = {  # The first of each are enough for a short run.
     "grt": [
@@ -161,8 +166,16 @@ def fenced(graph, batch, precision="f32"):
         np.testing.assert_equal({name: guarded[name] for name in ordinary}, ordinary)
 
 
+def planned(graph):
+    signature, target = Signature.of(graph := graph.select(None)), choose_target()
+    verify(compiler.make_plan(graph, "f32", target), signature, [])
+
+
 def run_graph(path, chance, _):
     graph, numbers = rt.Graph.load(path), np.random.default_rng(0)
+    if MOST_ELEMENTS < max(magnitude(product(x.shape), 17) for x in graph.nodes()) < BEYOND_MEMORY:
+        # A sound program that only needs more than the caps allow. Its plan is still verified.
+        return [lambda: str(graph), lambda: planned(graph)]
     batch = []
     for _ in range(2):
         lengths = {str(dim): 0 for x in graph.inputs.values() for dim in x.shape}

@@ -116,3 +116,11 @@ def test_a_link_stays_and_a_name_may_be_as_long_as_any(tmp_path):
     with writing(tmp_path / "link") as file:
         file.write(b"new")
     assert (tmp_path / name).read_text() == "new" and (tmp_path / "link").is_symlink()
+
+
+def test_a_draft_is_not_taken_for_that_of_a_name_that_begins_alike(tmp_path):
+    killed_while_drafting(replacing, tmp_path / f"{'a' * 60}-1")
+    drafts = hidden(tmp_path)
+    with replacing(tmp_path / f"{'a' * 60}-2") as draft:
+        fill(draft, "whole")
+    assert hidden(tmp_path) == drafts != set()

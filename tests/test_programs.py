@@ -279,6 +279,9 @@ def test_nothing_that_is_given_to_a_graph_is_dropped():
             g.with_outputs({"y": ops.cont(x.shape[0] * 2**30)}), x=[1, 2]
         ),
         "no input 'idz'": lambda: rt.compile(lookup(), samples=[GOOD | {"idz": [1]}]),
+        "none of the samples: .*99": lambda: rt.compile(
+            lookup(), "int8", samples=[GOOD | {"ids": [1, 99]}]
+        ),
         "none of the samples": lambda: rt.compile(
             lookup(), "int8", samples=[{"ids": [], "weights": np.zeros((0, 1))}]
         ),

@@ -419,6 +419,18 @@ def test_pandas_reads_back_its_index_and_types(run, tmp_path, index):
     check([*RERANK, "--top-k", 2], "-f", "all.parquet", order=lambda found: list(found["index"]))
 
 
+@pytest.mark.parametrize("other", ["gaps.parquet", "lines.txt"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_whole_numbers_stay_exact_when_another_file_leaves_gaps(run, tmp_path, other, order):
+    pd.DataFrame({"text": ["a"], "id": [2**53 + 1]}).to_parquet(tmp_path / "plain.parquet")
+    gaps = pd.DataFrame({"text": ["b"], "id": pd.array([None], "Int64")})
+    gaps.to_parquet(tmp_path / "gaps.parquet")
+    (tmp_path / "lines.txt").write_text('{"not": "a table"}\n')
+    first, second = ["plain.parquet", other][::order]
+    assert not run(*EMBED, "-f", first, "-f", second, "-o", "out.parquet")[0]
+    assert pd.read_parquet(tmp_path / "out.parquet")["id"].tolist()[::order] == [2**53 + 1, pd.NA]
+
+
 def test_an_index_with_a_name_is_a_column_and_numbered_columns_still_read(run, tmp_path):
     pd.DataFrame({0: ["a", "b"]}, pd.RangeIndex(5, 7, name="id")).to_parquet(tmp_path / "in.pq")
     command = [*EMBED, "-f", "in.pq", "--column", 0]

@@ -8,6 +8,7 @@ import sys
 import threading
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack
 import numpy as np
@@ -18,6 +19,7 @@ from mutations import MEMO_LAUGHS
 
 import graphrt as rt
 from graphrt import ops
+from graphrt.errors import NoMemoryError
 from graphrt.formats.mapped import MappedFile, Place
 from graphrt.formats.tokenizer_faults import check_backend, check_source
 from graphrt.formats.unpickling import unpickle
@@ -26,7 +28,7 @@ from graphrt.graph.sizes import as_dim
 from graphrt.graph.sources import Constant
 from graphrt.ops.numbers import Literal
 from graphrt.runtime import memory
-from graphrt.runtime.compiler import make_plan
+from graphrt.runtime.compiler import make_plan, run_accepted
 from graphrt.runtime.executable import Executable
 from graphrt.runtime.pool import Crew
 from graphrt.schedule.verify import verify
@@ -179,8 +181,16 @@ def test_sizes_beyond_any_memory_are_refused(shape, use, tmp_path):
             attempt(g)
     if max(shape) < 2**64:
         g.save(tmp_path / "g.msgpack")
-        with pytest.raises(rt.GraphError, match="too large for its weights"):
-            rt.Graph.load(tmp_path / "g.msgpack")
+        with pytest.raises(rt.GraphError, match="more elements than any memory holds"):
+            rt.compile(rt.Graph.load(tmp_path / "g.msgpack"))
+
+
+def test_a_large_graph_with_no_weights_is_saved_and_loaded(tmp_path):
+    g = rt.Graph()
+    points = g.input("points", [8192, 3])
+    g.output("nearness", ops.sum(abs(points[:, None] - points[None]), axis=(1, 2)))
+    g.save(tmp_path / "g.msgpack")
+    assert str(rt.Graph.load(tmp_path / "g.msgpack")) == str(g)
 
 
 def test_what_would_not_fit_in_memory_is_refused_before_it_is_touched(monkeypatch):
@@ -243,6 +253,14 @@ def shifted(cfg, w, text):
     mixed = hidden + ops.get_rows(hidden, ops.cont(3))
     return ops.mul_mat(w.encoder.layer[0].attention.self.query.weight, mixed)
 """
+
+
+def test_calibration_does_not_pass_over_a_want_of_memory():
+    def run_batch(_):
+        raise NoMemoryError("this needs 1 GiB, more than is free")
+
+    with pytest.raises(NoMemoryError):
+        run_accepted(SimpleNamespace(state=[], run_batch=run_batch), [{}])
 
 
 def test_calibration_skips_samples_that_the_graph_refuses(tmp_path):

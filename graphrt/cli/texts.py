@@ -64,7 +64,7 @@ class Texts:
             form = self.format or ("parquet" if _is_folder(file) else format_of(file))
             assumed = not self.format and form == "lines"
             how = (self.plain if assumed else form, self.columns, self.batch_size, self.note)
-            yield Source(file, *how, assumed, moved, counter)
+            yield Source(file, *how, assumed and file.suffix.lower() != ".txt", moved, counter)
 
     @property
     def rereadable(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrt.errors import GraphError, InputError
+from graphrt.errors import GraphError, InputError, NoMemoryError
 from graphrt.graph.graph import Graph, check_graph
 from graphrt.graph.op import DTYPES, Array
 from graphrt.graph.origin import blaming
@@ -35,7 +35,7 @@ def refusing_excess() -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise InputError(f"this needs more memory than is free ({error})") from error
+        raise NoMemoryError(f"this needs more memory than is free ({error})") from error
 
 
 def compute(

@@ -13,13 +13,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
-from graphrt.errors import Error, GraphError
+from graphrt.errors import PACKAGE, Error, GraphError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_PACKAGE = f"{Path(__file__).parent.parent}{os.sep}"
-_VOCABULARY = tuple(f"{_PACKAGE}{folder}{os.sep}" for folder in ("graph", "ops", "blocks"))
+_VOCABULARY = tuple(f"{PACKAGE}{folder}{os.sep}" for folder in ("graph", "ops", "blocks"))
 
 
 def caller() -> str:
@@ -93,5 +92,5 @@ def _is_users(file: str) -> bool:
     """Not graphrt's, Python's own, or that of a library that it calls on a user's behalf."""
     folders = set(Path(file).parts)
     standard = file.startswith(str(Path(os.__file__).parent)) and "site-packages" not in folders
-    ours = file.startswith((_PACKAGE, "<frozen", "<string>"))
+    ours = file.startswith((PACKAGE, "<frozen", "<string>"))
     return not (ours or standard or folders & {"numpy", "llvmlite"})

@@ -20,7 +20,7 @@ from graphrt.files import replacing
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import DTYPES, REGISTRY, Op, is_foreign
 from graphrt.graph.origin import brief
-from graphrt.graph.sizes import MOST_AXES, Size, from_terms, magnitude, product
+from graphrt.graph.sizes import MOST_AXES, Size, from_terms
 from graphrt.graph.sources import Input, Stored
 from graphrt.graph.tensor import Tensor, ancestry
 
@@ -79,9 +79,7 @@ def load(path: str | os.PathLike[str]) -> Graph:
     if Path(path).suffix.lower() in (".json", ".dot"):
         raise GraphError(f"{path} is for reading, and has no weights; save the graph as .msgpack")
     try:
-        graph = rebuild(unpack(Path(path).read_bytes()))
-        check_proportion(graph, spare=2**27, ratio=2**12, length=16)
-        return graph
+        return rebuild(unpack(Path(path).read_bytes()))
     except OSError as error:
         raise GraphError(f"cannot read {path}: {error.strerror}") from None
     except GraphError as error:
@@ -115,21 +113,6 @@ def rebuild(document: dict[str, Any], apart: Sequence[Tensor] = ()) -> Graph:
     for name, outputs in document["entries"].items():
         graph.entry(name, outputs)
     return graph
-
-
-def check_proportion(graph: Graph, spare: int, ratio: int, length: int) -> None:
-    """A few bytes of a file could otherwise ask for all the time and memory that there is.
-
-    With every length at `length`, all the tensors together may have `ratio` elements for each that
-    is stored or given, and `spare` more.
-    """
-    nodes = graph.nodes()
-    sizes = {shape: magnitude(product(shape), length) for shape in {x.shape for x in nodes}}
-    stored = {x.key: sizes[x.shape] for x in nodes if isinstance(x.op, Stored)}
-    given = sum(magnitude(product(x.shape)) for x in nodes if type(x.op) is Input)
-    if sum(sizes[x.shape] for x in nodes) > spare + ratio * (sum(stored.values()) + given):
-        largest = max(nodes, key=lambda x: sizes[x.shape])
-        raise ValueError(f"its {largest.op.name} is too large for its weights: {largest.type}")
 
 
 def _numbered(tensors: Sequence[Tensor], number: int) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphrt import ops
 from graphrt.codegen.driver import generate, sites
-from graphrt.errors import InputError
+from graphrt.errors import InputError, NoMemoryError
 from graphrt.graph.graph import Graph
 from graphrt.graph.interpreter import compute
 from graphrt.graph.op import Array
@@ -96,6 +96,8 @@ def run_accepted(program: Program, samples: Samples) -> list[dict[str, Array]]:
     program.state.clear()
     try:
         return program.run_batch(samples)
+    except NoMemoryError:  # It is no fault of a sample, and the cache would keep the worse result.
+        raise
     except InputError:
         if len(samples) == 1:
             return []

@@ -38,7 +38,22 @@ def compile(
     loader = Loader.of(precision, threads, target, samples)
     graph = check_graph(graph).select(entry)
     _check_samples(Signature.of(graph), samples)
-    return Program(loader.load(graph), loader.threads)
+    program = Program(loader.load(graph), loader.threads)
+    if samples and loader.precision != "f32":
+        _check_one_runs(program, samples)
+    return program
+
+
+def _check_one_runs(program: Program, samples: Sequence[Mapping[str, Any]]) -> None:
+    """Calibration skips a sample with an index out of range, and may so have had none."""
+    problems = []
+    for sample in samples:
+        try:
+            program.run_batch([sample])
+            return program.state.clear()
+        except InputError as error:
+            problems.append(error)
+    raise InputError(f"the graph can run on none of the samples: {problems[0]}")
 
 
 def _check_samples(signature: Signature, samples: Sequence[Mapping[str, Any]]) -> None:

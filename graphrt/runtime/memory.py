@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphrt.codegen.abi import ALIGNMENT
-from graphrt.errors import InputError
+from graphrt.errors import NoMemoryError
 from graphrt.graph.op import Array
 from graphrt.runtime.system import around_fork, free_memory
 
@@ -42,8 +42,8 @@ def roomy(size: int) -> Block:
     return allocate(size + min(size // 2, _LARGEST_KEPT // 8))
 
 
-def _too_large(size: int) -> InputError:
-    return InputError(f"this needs {min(size, 2**90) / 2**30:,.1f} GiB, more than is free")
+def _too_large(size: int) -> NoMemoryError:
+    return NoMemoryError(f"this needs {min(size, 2**90) / 2**30:,.1f} GiB, more than is free")
 
 
 class _Claims:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
-from importlib import metadata
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -14,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
+from graphrt import __version__
 from graphrt.errors import Error, InputError
 from graphrt.serve import cohere, completions, docs, extras, openai
 from graphrt.serve.gate import Gate
@@ -45,7 +45,7 @@ def create_app(
 
     app = FastAPI(
         title="graphrt",
-        version=metadata.version("graphrt"),
+        version=__version__,
         openapi_url=None,  # docs.py serves it, and the page.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         lifespan=lifespan,

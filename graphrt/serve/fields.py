@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from graphrt.serve.origins import is_open
 from graphrt.serve.replies import UNSUPPORTED, Refusal, quoted
 
 T = TypeVar("T")
@@ -83,9 +84,12 @@ class _Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         known = {each.alias for each in self.dependant.query_params} | {*_HARMLESS_PARAMETERS}
+        # Monitors add parameters of their own to a probe, to get past caches.
+        is_probe = "GET" in (self.methods or ()) and is_open(self.path)
 
         async def checked(request: Request) -> Response:
-            for name in request.query_params if request.scope["query_string"] else ():
+            checks = request.scope["query_string"] and not is_probe
+            for name in request.query_params if checks else ():
                 if name not in known or len(request.query_params.getlist(name)) > 1:
                     fault = "is given twice" if name in known else "is not supported here"
                     raise Refusal(f"the query parameter {quoted(name)} {fault}", param=quoted(name))

@@ -13,11 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from graphrt.serve.admission import Claim
 from graphrt.serve.limits import PACE_BYTES, VALUE_BYTES, Limits
-from graphrt.serve.origins import Origins
+from graphrt.serve.origins import Origins, is_open
 from graphrt.serve.replies import CLIENT_LEFT, Refusal
 from graphrt.serve.service import Service
 
-_OPEN = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json"}  # For GET, with /docs/*.
 _JSON = (b"content-type", b"application/json")
 
 
@@ -46,6 +45,8 @@ class Gate:
         try:
             self._check_access(scope, headers)
             if posted:
+                if b"upgrade" in headers:  # uvicorn's parser drops the body of such a request.
+                    raise Refusal("this server speaks only HTTP/1.1; send no Upgrade header", 400)
                 self._check_size(int(headers.get(b"content-length", 0)))
                 claim.take(self._load.requests, 1)
                 scope["claim"] = claim
@@ -72,7 +73,7 @@ class Gate:
         if self._key is None:
             origin = headers[b"origin"].decode("latin-1") if b"origin" in headers else None
             self._origins.check(origin, headers.get(b"host", b"").decode("latin-1"))
-        elif scope["method"] == "POST" or not _is_open(scope["path"]):
+        elif scope["method"] == "POST" or not is_open(scope["path"]):
             scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
             if not hmac.compare_digest(_digest(given), self._key) or scheme.lower() != b"bearer":
                 raise Refusal("give the server's API key, as Authorization: Bearer KEY", 401)
@@ -131,10 +132,6 @@ def _count_values(body: bytes, limits: Limits) -> int:
     if count > most and structure is not body:
         raise Refusal(f"the body has over {most:,} values; send fewer inputs or ids", 422)
     return min(count, most)
-
-
-def _is_open(path: str) -> bool:
-    return path in _OPEN or path.startswith("/docs/")
 
 
 def _digest(key: bytes) -> bytes:

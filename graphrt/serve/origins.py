@@ -16,6 +16,7 @@ from graphrt.errors import InputError
 from graphrt.serve.replies import Refusal
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[a-z0-9_.-]+)(:\d+)?")
+_OPEN = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json"}
 _PRIVATE_SUFFIXES = (".internal", ".local", ".home.arpa")  # Nobody can register these.
 
 
@@ -51,6 +52,11 @@ class Origins:
     @functools.cached_property
     def _names(self) -> set[str]:
         return {_name(self.host), *(_name(each.partition("://")[2]) for each in self.allowed)}
+
+
+def is_open(path: str) -> bool:
+    """Whether a GET of it needs no key. Such a route tells nothing of any text."""
+    return path in _OPEN or path.startswith("/docs/")
 
 
 def parse_origin(given: str) -> str:

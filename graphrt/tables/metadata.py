@@ -11,6 +11,9 @@ from typing import Any
 # Spark, Avro and others would trust their own copy of the schema, and so miss the results.
 _OTHERS_SCHEMAS = re.compile(rb"schema|spark|thrift|proto|writer\.model", re.IGNORECASE)
 _UNNAMED_INDEX = "__index_level_0__"
+_NULLABLE = {"bool": "boolean"} | {
+    f"{kind}{bits}".lower(): f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)
+}
 
 
 def range_index(schema: Any, rows: int) -> tuple[str | None, range] | None:
@@ -42,8 +45,21 @@ def carried(sources: Sequence[Any], written: Any, names: Mapping[str, str]) -> d
         if key != b"pandas" and not _OTHERS_SCHEMAS.search(key)
     }
     if described := [(source, pandas) for source in sources if (pandas := _pandas(source))]:
-        notes[b"pandas"] = json.dumps(_merged(described, written, names)).encode()
+        pandas = _merged(described, written, names)
+        old_names = {new: old for old, new in names.items()}
+        for column in pandas["columns"]:
+            if not _is_alike_in_all(old_names.get(column["field_name"]), sources):
+                # Another file may leave gaps, for which pandas would make floats of NumPy's type.
+                kind = str(column.get("numpy_type"))
+                column["numpy_type"] = _NULLABLE.get(kind, kind)
+        notes[b"pandas"] = json.dumps(pandas).encode()
     return notes
+
+
+def _is_alike_in_all(name: str | None, sources: Sequence[Any]) -> bool:
+    described = (_pandas(source).get("columns", ()) for source in sources)
+    types = [[x.get("numpy_type") for x in each if x["field_name"] == name] for each in described]
+    return all(each == types[0] for each in types)
 
 
 def _merged(described: Sequence[Any], written: Any, names: Mapping[str, str]) -> dict[str, Any]:

@@ -151,15 +151,16 @@ class ParquetWriter(FixedColumns):
         super().__init__(file, example, note)
         self._arrow = import_parquet()
         self._schema = self._arrow.schema([])
-        self._sources: list[Any] = []  # The schemas of the Parquet that was read.
+        self._sources: list[Any] = []  # The schemas that were read; empty if not Parquet's.
         self._writer: Any = None
 
     def expect(self, batch: Batch) -> None:
         super().expect(batch)
         if (source := batch.schema) is not None:
             self._learn(source.names, "a file")
-            if not any(source.equals(each, check_metadata=True) for each in self._sources):
-                self._sources.append(source)
+        source = self._arrow.schema([]) if source is None else source
+        if not any(source.equals(each, check_metadata=True) for each in self._sources):
+            self._sources.append(source)
         with self._fitting(batch):
             schemas = [self._schema, self._table(batch).schema]
             schema = self._arrow.unify_schemas(schemas, promote_options="permissive")

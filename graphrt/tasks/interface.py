@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 from graphrt.graph.graph import Graph
 from graphrt.graph.op import Type
-from graphrt.graph.saved import check_proportion
 from graphrt.graph.sizes import Shape, as_dim, as_shape, magnitude, product, terms
-from graphrt.graph.sources import Input
+from graphrt.graph.sources import Input, Stored
 from graphrt.graph.tensor import Tensor, ancestry
 from graphrt.models.context import ONCE
 from graphrt.ops.lookups import appends
@@ -20,6 +19,7 @@ from graphrt.tasks.usage import Usage
 _INPUTS = {"ids": "n", "segments": "n", "masks": "m"}
 _ANY = 0  # Any fixed width.
 _SPARE_ELEMENTS, _HIGHEST_POWER = 2**24, 3
+_TRIAL_LENGTH, _ELEMENTS_PER_WEIGHT = 64, 512  # Of all the tensors together.
 
 
 def check_interface(graph: Graph, usage: Usage) -> None:
@@ -95,10 +95,15 @@ def _fits(found: Type, shape: Shape) -> bool:
 
 
 def _check_sizes(graph: Graph) -> None:
-    """A few bytes of a file could otherwise ask for all the memory that there is."""
+    """A few bytes of a file could otherwise ask for all the time and memory that there is."""
     room = _SPARE_ELEMENTS + sum(magnitude(product(x.shape)) for x in leaves(graph))
     for shape, node in {node.shape: node for node in graph.nodes()}.items():
         size = product(shape)
         if magnitude(size) > room or len(terms(size)[0][0]) > _HIGHEST_POWER:
             raise ValueError(f"its graph has a {node.op.name} too large for its weights")
-    check_proportion(graph, spare=2 * _SPARE_ELEMENTS, ratio=512, length=64)
+    nodes = graph.nodes()
+    sizes = {shape: magnitude(product(shape), _TRIAL_LENGTH) for shape in {x.shape for x in nodes}}
+    stored = sum({x.key: sizes[x.shape] for x in nodes if isinstance(x.op, Stored)}.values())
+    if sum(sizes[x.shape] for x in nodes) > 2 * _SPARE_ELEMENTS + _ELEMENTS_PER_WEIGHT * stored:
+        largest = max(nodes, key=lambda x: sizes[x.shape])
+        raise ValueError(f"its {largest.op.name} is too large for its weights: {largest.type}")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from importlib import metadata
-
 from prometheus_client import generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
+from graphrt import __version__
 from graphrt.errors import ModelError
 from graphrt.runtime.chunks import CHUNK_ROWS
 from graphrt.serve.fields import routes
@@ -42,7 +41,7 @@ async def info(request: Request, model: str | None = None) -> Response:
             "max_client_batch_size": limits.inputs,
             "auto_truncate": True,
             "tokenization_workers": chosen.threads,
-            "version": metadata.version("graphrt"),
+            "version": __version__,
         }
     )
 
