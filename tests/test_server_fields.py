@@ -65,6 +65,8 @@ def test_every_route_refuses_an_unknown_query_parameter(client, examples):
     replies = [client.post(f"{path}?colour=1", json=body) for path, body in examples.items()]
     replies += [client.get(f"{x}?colour=1") for x in ("/info", "/v1/models")]
     assert all(client.get(f"{x}?t=1").status_code == 200 for x in ("/health", "/metrics"))
+    dropped = {"inputs": "a", "options": {"normalize": False}}
+    assert "give it beside inputs" in client.post("/embed", json=dropped).text
     assert "Upgrade" in client.post("/embed", json={}, headers={"Upgrade": "h2c"}).text
     for reply in replies:
         assert reply.status_code in (400, 422) and "colour" in reply.text, reply.url

@@ -104,6 +104,10 @@ def test_input_beside_a_prompt_is_reported_and_left(monkeypatch, capsys, waiting
     assert "was not read" in errors and "--prefix" in errors if waiting else not errors
 
 
+def test_a_prompt_that_seems_a_prefix_is_reported_before_any_input_has_come(run):
+    assert "--prefix" in run("embed", *MODEL, "--prompt", "passage: ")[2]
+
+
 @pytest.fixture(params=["none", "closed"])
 def no_stderr(request, monkeypatch):
     def remove():

@@ -312,7 +312,10 @@ def test_several_files_are_read_in_order_each_in_its_format(run, tmp_path):
         (table(), "csv"),
         (table(";", quoting=csv.QUOTE_ALL), "csv"),
         (table("\t"), "tsv"),
-        (table(before="Our texts\r\n,\r\n"), "csv"),
+        ("Name,Comment\nAnn,Loved it\nBob,Awful\n", "csv"),
+        ("review_id,review_text\nr1,Fine\n", "csv"),
+        ("premise\thypothesis\nA cat sat\tIt rests\n", "tsv"),
+        ("review\nLoved it\n", "csv"),
         ("id,text\n", "csv"),
         ("text\nthe cat\n", "csv"),
         (",Review Text,Stars\n0,Fine,3\n1,Dull,1\n", "csv"),
@@ -325,6 +328,23 @@ def test_a_piped_table_is_not_taken_for_text(run, content, form):
         status, output, errors = run(*command, stdin=content.encode())
         assert (status, output) == (1, "") and f"give --input-format {form}," in errors
     assert not run(*CLASSIFY, "--input-format", "lines", stdin=content.encode())[0]
+
+
+def test_a_table_under_a_title_is_refused_as_lines_but_may_be_quoted_in_a_document(run):
+    content = b"Our texts\r\n,\r\nid,text\n1,good\n"
+    assert "give --input-format csv," in run(*CLASSIFY, stdin=content)[2]
+    assert not run(*GENERATE, stdin=content)[0]
+
+
+def test_other_columns_are_not_altered(run, tmp_path):
+    waits = pa.array([90, None], pa.duration("s"))
+    pq.write_table(pa.table({"text": ["a", "b"], "wait": waits}), tmp_path / "in.parquet")
+    rows = records(run(*CLASSIFY, "-f", "in.parquet", "--json")[1])
+    assert [row["wait"] for row in rows] == ["90 s", None]
+    (tmp_path / "in.jsonl").write_text(
+        '{"text":"a","m":[{"x":true}]}\n{"text":"b","m":[{"x":1.5}]}'
+    )
+    assert "numbers and booleans" in run(*CLASSIFY, "-f", "in.jsonl", "-o", "out.parquet")[2]
 
 
 @pytest.mark.parametrize(

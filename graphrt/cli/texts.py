@@ -140,7 +140,8 @@ def with_texts(
             command(texts=Texts(prompts, files, *map(rest.pop, READING_OPTIONS)), **rest)
             # Asked last, when a slow writer has had the most time. It is no error, since a
             # script's own input may be meant for a later command.
-            if prompts and input_is_waiting():
+            seems_a_prefix = "prompt" in rest and any(x.endswith(": ") for x in prompts)
+            if prompts and (input_is_waiting() or (seems_a_prefix and not sys.stdin.isatty())):
                 advice = "; to put a text before each line, give --prefix" * ("prompt" in rest)
                 note(f"standard input was not read, as -p/--prompt gives the text itself{advice}")
 

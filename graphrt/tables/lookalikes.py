@@ -12,24 +12,29 @@ LINES_NEEDED = 20
 _FORMATS = {",": "csv", "\t": "tsv", ";": "csv", "|": "csv"}
 _NAME = re.compile(r"((#|[^\W\d])([\w./()%-]*[\w)%])?([ :]+[\w/()%-]+){0,3})?")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
-_USUAL_NAMES = {
-    "id", "idx", "index", "label", "labels", "text", "query", "question", "context", "answer",
-    "sentence", "sentence1", "review", "title", "body", "content", "prompt", "url", "score",
+_TEXT_NAMES = {"text", "sentence", "review", "comment", "tweet", "review_text", "description"}
+_USUAL_NAMES = _TEXT_NAMES | {
+    "id", "idx", "index", "label", "labels", "query", "question", "context", "answer", "title",
+    "body", "content", "prompt", "url", "score", "name", "premise", "hypothesis", "sentiment",
+    "message", "passage", "document", "category", "headline", "summary", "rating", "author",
 }  # fmt: skip
 
 
-def table_format(lines: Sequence[str]) -> str | None:
-    """The format that a file's first lines, without the blank ones, plainly have."""
+def table_format(lines: Sequence[str], titled: bool) -> str | None:
+    """The format that a file's first lines, without the blank ones, plainly have.
+
+    If `titled`, a table may have lines above it. A document that quotes one has those too.
+    """
     if is_json(lines):
         return "jsonl"
     # One column has no delimiter. A list of single words may well begin with this one.
-    if lines and lines[0].strip('" ').casefold() == "text":
+    if lines and lines[0].strip('" ').casefold() in _TEXT_NAMES:
         return "csv" if any(" " in line for line in lines[1:]) else None
     lines = [line for line in lines if line.strip("".join(_FORMATS))]  # A spreadsheet's blank rows.
     for delimiter, name in _FORMATS.items():
         with suppress(csv.Error):
             rows = list(csv.reader(lines, delimiter=delimiter))
-            for number, cells in enumerate(rows):
+            for number, cells in enumerate(rows if titled else rows[:1]):
                 # Under a title, it takes more to be sure.
                 sure = number == 0 or ("text" in map(str.casefold, cells) and rows[number + 1 :])
                 if sure and _is_header(cells, rows[number + 1 :]):
@@ -59,7 +64,8 @@ def _is_header(cells: list[str], rows: list[list[str]]) -> bool:
         return regular and bool(rows) and "text" in names and _has_numbers(rows)
     if "text" in names:  # Its cells may hold delimiters that nobody quoted.
         return all(len(row) >= len(names) for row in rows)
-    return regular and (not _USUAL_NAMES.isdisjoint(names) or _has_numbers(rows))
+    parts = [part for name in names for part in re.split(r"[_\d]", name)]  # As in review_id.
+    return regular and (not _USUAL_NAMES.isdisjoint(parts) or _has_numbers(rows))
 
 
 def _has_numbers(rows: list[list[str]]) -> bool:

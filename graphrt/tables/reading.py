@@ -22,7 +22,10 @@ BY_SUFFIX = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv",
     ".parquet": "parquet", ".pq": "parquet",
 }  # fmt: skip
-UNREAD = (".xlsx", ".xls", ".ods", ".gz", ".zip", ".zst", ".pdf", ".docx", ".npy")
+UNREAD = (
+    ".xlsx", ".xls", ".ods", ".gz", ".bz2", ".xz", ".zip", ".zst", ".pdf", ".docx", ".npy",
+    ".feather", ".arrow", ".pkl", ".pickle", ".h5", ".safetensors", ".pt", ".sqlite",
+)  # fmt: skip
 _BATCH_CHARACTERS = 2**17  # A second or two of work.
 
 
@@ -111,7 +114,7 @@ class Source:
             filled += [line.rstrip("\r\n")] if line.strip() else []
             if len(filled) == needed or len(line) >= _BATCH_CHARACTERS:
                 break
-        if found := lookalikes.table_format(filled):
+        if found := lookalikes.table_format(filled, titled=self.format == "lines"):
             raise InputError(
                 f"{self.name} looks like {'JSON' if found == 'jsonl' else 'a table'}; "
                 f"give --input-format {found}, or --input-format {self.format} if it is plain text"
@@ -189,6 +192,8 @@ class Source:
 
 
 def _plain(arrow: Any, column: Any) -> list[Any]:
+    if arrow.types.is_duration(column.type):  # Arrow spells it as a bare count.
+        return [x and f"{x} {column.type.unit}" for x in column.cast("string").to_pylist()]
     if arrow.types.is_temporal(column.type):  # Python's own types would drop nanoseconds.
         column = column.cast("string")
     return list(column.to_pylist())

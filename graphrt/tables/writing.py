@@ -7,6 +7,7 @@ import csv
 import io
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
@@ -194,7 +195,7 @@ class ParquetWriter(FixedColumns):
         else:
             columns = {name: [row.get(name) for row in batch.rows] for name in self.columns}
             for name, cells in columns.items():
-                if {bool, float} <= set(map(type, cells)):  # Arrow would make 1.0 of true.
+                if _mixes_booleans(cells):  # Arrow would make 1.0 of true.
                     raise ValueError(f"{name!r} has both numbers and booleans")
             return arrow.table(columns, schema)
         if schema is None or table.schema == schema:
@@ -215,6 +216,18 @@ class ParquetWriter(FixedColumns):
             raise InputError(
                 f"{rows} do not fit in Parquet's typed columns ({error}); write JSON Lines"
             ) from None
+
+
+def _mixes_booleans(cells: list[Any]) -> bool:
+    """Whether they share a column with floats, at any depth."""
+    kinds = set(map(type, cells))
+    inner: defaultdict[str | None, list[Any]] = defaultdict(list)
+    for cell in cells if kinds & {dict, list} else ():
+        if isinstance(cell, list):
+            inner[None] += cell
+        for key, value in cell.items() if isinstance(cell, dict) else ():
+            inner[key].append(value)
+    return {bool, float} <= kinds or any(map(_mixes_booleans, inner.values()))
 
 
 WRITERS: dict[str, type[Writer]] = {

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 from starlette.requests import Request
 
 from graphrt.formats.tokenizer import Encoded
@@ -17,10 +18,15 @@ from graphrt.tasks.runner import Task
 from graphrt.tasks.texts import Item
 
 
+class _HostedOptions(Fields):
+    harmless = ("wait_for_model", "use_cache", "use_gpu")
+    hints: ClassVar = {"normalize": "give it beside inputs"}
+
+
 class Hosted(Body):
     """With what clients of Hugging Face's own API add."""
 
-    harmless = ("options",)  # Whether to wait for the model, and to use a cache.
+    options: SkipJsonSchema[_HostedOptions | None] = None
     neutral: ClassVar = {"parameters": ({},), "encoding_format": ("float",)}
     hints: ClassVar = {
         "input": "that is for /v1/embeddings; here it is inputs",
