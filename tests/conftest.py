@@ -15,6 +15,7 @@ from graphrt.simd.targets import host_targets
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # And nohup this, for every process that tests start.
 gc.set_threshold(50_000)  # Or collecting takes a fifth of the time of generating code.
 
 

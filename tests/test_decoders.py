@@ -101,7 +101,9 @@ def test_the_references_depend_on_the_softmax_factor_and_the_routing_bias(monkey
     monkeypatch.setattr(
         rt.Weights,
         "tensor",
-        lambda w, name, *shape: 0.0 if "e_score" in name else build(w, name, *shape),
+        lambda w, name, *shape: (
+            build(w, name, *shape) * 0 if "e_score" in name else build(w, name, *shape)
+        ),
     )
     assert interpreted(rt.load(DECODERS / "v3"), "v3") > 1e-2
 

@@ -28,8 +28,9 @@ def check_model(name, precision):
     assert model.tokenize(wanted.items) == wanted.ids
     for hidden, expected in zip(model.hidden_states(wanted.items), wanted.hidden, strict=True):
         np.testing.assert_allclose(hidden, expected, atol=close, strict=True)
+    pooling = "mean" if "score" in model.graph.entries else None  # A cross-encoder needs one named.
     np.testing.assert_allclose(
-        model.embed(wanted.texts), wanted.embeddings, atol=close, strict=True
+        model.embed(wanted.texts, pooling), wanted.embeddings, atol=close, strict=True
     )
     assert (model.task == "classify") == hasattr(wanted, "labels")
     if model.task == "classify":
@@ -202,7 +203,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(folder, change, message):
     ("name", "change", "message"),
     [
         ("encoder.layer.1.output.dense.bias", lambda w: w[:1], r"dense.bias has shape \[1\]"),
-        ("embeddings.word_embeddings.weight", lambda w: w[:4], "word_embeddings.*is outside"),
+        ("embeddings.word_embeddings.weight", lambda w: w[:4], "sets vocab_size to 93, .* needs 4"),
         ("encoder.layer.0.output.dense.weight", lambda w: np.where(w > 0.1, np.nan, w), "NaN"),
     ],
 )
@@ -210,6 +211,15 @@ def test_damaged_weights_are_named(folder, name, change, message):
     tensors = load_file(MODELS / "bert" / "model.safetensors")
     save_file(tensors | {name: change(tensors[name])}, folder / "model.safetensors")
     with pytest.raises(rt.Error, match=message):
+        rt.load(folder).embed("the cat")
+
+
+def test_an_id_outside_its_table_is_named(folder):
+    tensors, name = load_file(folder / "model.safetensors"), "embeddings.word_embeddings.weight"
+    save_file(tensors | {name: tensors[name][:4]}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 4}))
+    with pytest.raises(rt.Error, match=r"word_embeddings.*is outside"):
         rt.load(folder).embed("the cat")
 
 
