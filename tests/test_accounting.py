@@ -239,6 +239,12 @@ def test_dynamic_rope_runs_only_within_the_trained_length(source, tmp_path):
         rt.load(folder, max_length=trained + 1)
 
 
+def test_a_huge_head_size_is_refused_before_it_takes_memory(tmp_path):
+    changes = {"config.json": {"head_dim": 2**31}}
+    with pytest.raises(rt.GraphError, match="2,147,483,648"):
+        rt.load(copy_with_changes(FIXTURES / "decoders/llama", tmp_path / "model", changes))
+
+
 def test_an_unknown_gguf_key_of_the_architecture_is_refused(tmp_path):
     reader = gguf.GGUFReader(FIXTURES / "gguf/bert.gguf")
     writer = gguf.GGUFWriter(tmp_path / "alibi.gguf", "bert")

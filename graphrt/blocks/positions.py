@@ -13,6 +13,8 @@ from graphrt.graph.origin import located
 from graphrt.graph.sizes import Dim, fixed
 from graphrt.graph.tensor import Tensor, check_tensor
 
+_WIDEST = 2**20  # A config chooses the width, before any tensor has been held against it.
+
 
 @located
 def distances(length: Dim | str = "n") -> Tensor:
@@ -86,4 +88,6 @@ def frequencies_of(width: int, base: float) -> Array:
     """The radians by which each pair turns from one position to the next."""
     if not 0 < base < math.inf:
         raise GraphError(f"the base must be a positive number, not {base}")
+    if width > _WIDEST:
+        raise GraphError(f"positions can be at most {_WIDEST:,} wide, not {width:,}")
     return float(base) ** -(np.arange(0, width, 2) / width)
