@@ -17,7 +17,7 @@ from graphrt.formats.words import place_tokens
 from graphrt.graph.op import Array
 
 _PIECE = 2**15  # Characters tokenised at once; the library takes a hundred bytes for each.
-_ROOM = 2**26  # Bytes: many times what a piece takes.
+_ROOM = 2**24  # Bytes: several times what a piece takes.
 _NO_IDS = np.empty(0, np.int32)
 _LEAD = 64  # Characters read again before a piece, so that it is not taken for a text's start.
 # Where a piece may end, best first: before a space, after a line or sentence, anywhere.
